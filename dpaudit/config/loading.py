@@ -1,0 +1,66 @@
+"""Flags over a config file over defaults."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from dpaudit.config.options import RIVALS, Settings, SyntheticOptions
+from dpaudit.config.yaml_file import read_mapping
+from dpaudit.errors import InputError, suggest
+
+# Options that name something to read.
+INPUT_PATHS = ("data", "test_data", "metadata", "public_data", "baseline", "predictions", "policy", "against")
+
+
+def build_settings(flags: Mapping[str, Any], config: str | Path | None = None) -> Settings:
+    """Validate `flags` on top of the config file. A value of None means that it was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    stored = _read_config(Path(config), given) if config is not None else {}
+    try:
+        return Settings.model_validate(stored | given)
+    except ValidationError as error:
+        problems = [_explain(problem, given, config) for problem in error.errors()]
+        raise InputError(" ".join(dict.fromkeys(problems))) from None
+
+
+def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
+    known = _keys(Settings)
+    stored = {key: value for key, value in read_mapping(path).items() if value is not None or key not in known}
+    if "trust" in stored:
+        raise InputError(f"{path} sets `trust`, which a file cannot grant. Pass --trust on the command line.")
+    if ":" in str(stored.get("arch", "")) and "arch" not in flags and not flags.get("trust"):
+        raise InputError(
+            f"{path} names code to run (arch: {stored['arch']}). Pass that --arch yourself, or --trust."
+        )
+    for rivals in RIVALS:
+        if any(flags.get(name) for name in rivals):
+            stored = {key: value for key, value in stored.items() if key not in rivals}
+    for key in INPUT_PATHS:
+        value = stored.get(key)
+        if isinstance(value, str) and not os.path.exists(value) and os.path.exists(path.parent / value):
+            stored[key] = str(path.parent / value)
+    return stored
+
+
+def _keys(options: type[Settings] | type[SyntheticOptions]) -> list[str]:
+    return [field.alias or name for name, field in options.model_fields.items()]
+
+
+def _explain(problem: Any, flags: Mapping[str, Any], config: str | Path | None) -> str:
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    location = problem["loc"]
+    if not location:
+        return f"{message}."
+    from_flag = location[0] in flags
+    if problem["type"] == "extra_forbidden":
+        known = _keys(Settings if len(location) == 1 else SyntheticOptions)
+        where = "Unknown option" if from_flag else f"{config} has an unknown key"
+        return f"{where} {location[-1]!r}. {suggest(str(location[-1]), known)}"
+    key = ".".join(part for part in location if isinstance(part, str))
+    name = "--" + location[0].replace("_", "-") if from_flag else f"{key} in {config}"
+    if problem["type"] == "missing":
+        message = "it has too few values"
+    return f"Bad value {str(problem['input'])[:60]!r} for {name}: {message}."

@@ -1,0 +1,275 @@
+"""Every option. One declaration gives the flag, its help, the config key and the Python keyword."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from dpaudit.config.values import (
+    CommaListed,
+    Count,
+    Decay,
+    Distinct,
+    Listed,
+    Mapped,
+    Names,
+    NonNegative,
+    Number,
+    Numbers,
+    OpenShare,
+    PathText,
+    Positive,
+    Range,
+    Seed,
+    Share,
+    Text,
+)
+
+# Options that exclude each other. One given as a flag replaces any of its rivals in the config.
+RIVALS = (("sigma", "epsilon", "no_privacy"), ("epochs", "steps"), ("twin", "baseline"))
+
+
+def option(default: Any, metavar: str | None, help: str) -> Any:
+    """Declare an option. Switches have an empty `metavar`; with None it is a config key and no flag."""
+    return Field(default, description=help, json_schema_extra={"metavar": metavar})
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class SyntheticOptions(Options):
+    """The patch data. Cells are ordered class 0 majority, class 0 minority, class 1 majority, class 1 minority."""
+
+    records: Annotated[Count, Field(le=10**6)] = 900
+    test_records: Annotated[Count, Field(le=10**6)] = 3600
+    dimension: Annotated[Count, Field(ge=5, le=10**4)] = 100
+    patch_noise: NonNegative = 0.2
+    norms: tuple[Positive, Positive, Positive, Positive] = (4, 2, 1.5, 0.5)
+    shares: tuple[Positive, Positive, Positive, Positive] = (4 / 9, 2 / 9, 2 / 9, 1 / 9)
+
+
+class ColumnOptions(Options):
+    """Tables"""
+
+    label: Text | None = option(None, "COL", "The column to predict.")
+    group: Names = option([], "COL", "A column that defines groups. Repeats.")
+    bin: Annotated[dict[Text, Numbers], Mapped] = option(
+        {}, "COL=EDGES", "Bin a numeric group column at edges (age=25,45,65) or into quantiles (age=4)."
+    )
+    separator: Text | None = option(None, "CHAR", "The field separator, if detection fails.")
+    decimal: Literal[".", ","] | None = option(None, ".|,", "The decimal mark, if numbers are ambiguous.")
+    encoding: Text | None = option(None, "NAME", "The text encoding, if detection fails.")
+    sheet: Text | None = option(None, "NAME", "The sheet of an .xlsx file.")
+    keep_case: bool = option(False, "", "Treat names that differ only in letter case as different.")
+
+
+class SourceOptions(Options):
+    """Data"""
+
+    data: PathText = option(
+        "synthetic", "SOURCE", "synthetic, digits, mnist, fashion-mnist, cifar10, or a path."
+    )
+    test_data: PathText | None = option(None, "SOURCE", "Test rows, in place of a held-out split.")
+    drop: Names = option([], "COL", "A column that the model must not see. Repeats.")
+    categorical: Names = option([], "COL", "A column to read as categories, whatever it holds. Repeats.")
+    test_fraction: OpenShare = option(0.2, "SHARE", "The share held out when the data has no test split.")
+    split_seed: Seed = option(0, "N", "Seeds the split, thinning and synthetic data; never the noise.")
+    thin: Annotated[dict[Text, Share], Mapped] = option(
+        {}, "CLASS=SHARE", "Keep only this share of a class's training rows (8=0.09). Repeats."
+    )
+    classes: Annotated[Names, CommaListed] = option([], "A,B,...", "The class names, in the model's order.")
+    bounds: Range | None = option(None, "LOW,HIGH", "The range of valid inputs, for arrays.")
+    channels: Literal["first", "last"] | None = option(
+        None, "first|last", "Where image arrays keep their channels, if ambiguous."
+    )
+    image_size: Annotated[Count, Field(le=1024)] | None = option(
+        None, "PIXELS", "Resize a folder's images to this square."
+    )
+    metadata: PathText | None = option(None, "TABLE", "A table of image file names and --group columns.")
+    ranges: dict[Text, Range] = option({}, None, "The public [low, high] of each numeric column.")
+    categories: dict[Text, Names] = option({}, None, "The public values of each categorical column.")
+    synthetic: SyntheticOptions = option(
+        SyntheticOptions(),
+        None,
+        "The synthetic data's records, test_records, dimension, patch_noise, norms and shares.",
+    )
+
+
+class DataOptions(SourceOptions, ColumnOptions):
+    """Everything that decides which rows a model is trained and tested on."""
+
+
+class ModelOptions(Options):
+    """Model"""
+
+    arch: Text | None = option(
+        None,
+        "NAME",
+        "two-layer-cnn, linear, mlp, cnn, deep-cnn, scatter-linear, or your file.py:factory or "
+        "module:factory. The default suits the data.",
+    )
+    width: Annotated[Count, Field(le=8192)] | None = option(
+        None, "N", "Hidden units of mlp, or filters a class of two-layer-cnn."
+    )
+    mean: Numbers = option([], "M[,M,M]", "Subtracted from each channel or feature before the model.")
+    std: Annotated[list[Positive], CommaListed] = option([], "S[,S,S]", "Divides it after that.")
+    outputs: Literal["logits", "probabilities"] | None = option(
+        None, "logits|probabilities", "What your own model returns. Detected by default."
+    )
+    trust: bool = option(False, "", "Allow model files and configs that can run code.")
+
+
+class PrivacyOptions(Options):
+    """Privacy"""
+
+    sigma: Positive | None = option(None, "Z", "The noise multiplier.")
+    epsilon: Positive | None = option(None, "E", "The target ε. With no privacy option it is 3.")
+    no_privacy: bool = option(False, "", "Train without clipping or noise.")
+    delta: OpenShare | None = option(None, "D", "δ. By default 1e-5, or less from 100,000 records on.")
+    clip: Positive | None = option(None, "C", "The bound on each record's gradient norm. By default 1.")
+
+
+class RecipeOptions(Options):
+    """Training"""
+
+    epochs: Positive | None = option(None, "N", "Expected passes over the data.")
+    steps: Count | None = option(None, "N", "The number of steps, in place of --epochs.")
+    batch_size: Count | None = option(None, "N", "The expected size of a Poisson batch.")
+    lr: Positive | None = option(None, "RATE", "The learning rate. The default follows the noise.")
+    momentum: Decay | None = option(None, "M", "SGD's momentum, or Adam's first decay rate.")
+    optimizer: Literal["sgd", "adam"] = option("sgd", "sgd|adam", "The optimizer.")
+    weight_decay: NonNegative = option(0.0, "W", "The L2 penalty.")
+    average: Decay | None = option(
+        None, "DECAY", "Keep a moving average of the weights, such as 0.99; 0 keeps the last. Costs no ε."
+    )
+    engine: Literal["auto", "fast", "opacus"] = option(
+        "auto", "auto|fast|opacus", "What clips the gradients. auto takes fast wherever it applies."
+    )
+    chunk_size: Count | None = option(None, "N", "Records computed at once. Changes memory and speed only.")
+
+
+class SaveOptions(Options):
+    """Saving"""
+
+    out: PathText | None = option(None, "PATH", "Where to write the checkpoint. For train, model.pt.")
+    release: PathText | None = option(None, "PATH", "Also write a safetensors file that is fit to share.")
+
+
+class BaselineOptions(Options):
+    """Cost of privacy"""
+
+    twin: bool = option(False, "", "Train a matched non-private twin as the baseline.")
+    twin_lr: Positive | None = option(None, "RATE", "The twin's learning rate. By default it is searched for.")
+    baseline: PathText | None = option(None, "MODEL", "A non-private model to compare with.")
+
+
+class DisparityOptions(Options):
+    """Disparity"""
+
+    positive: Text | None = option(None, "CLASS", "The positive one of two classes. By default the last.")
+
+
+class PredictionOptions(Options):
+    """Predictions in place of a model"""
+
+    predictions: PathText | None = option(None, "FILE", "A table of labels and predictions; - reads stdin.")
+    prediction: Text | None = option(None, "COL", "Its column of predicted classes.")
+    baseline_prediction: Text | None = option(None, "COL", "Its column of a non-private model's predictions.")
+    threshold: Number | None = option(None, "T", "Read predictions as scores, positive from T upward.")
+
+
+class AttackOptions(Options):
+    """Attack"""
+
+    radius: Annotated[list[NonNegative], CommaListed, Distinct] = option(
+        [], "R", "How far an input may move; on tables, a share of each column's range. Repeats; 8/255 is valid."
+    )
+    norm: Literal["linf", "l2"] = option("linf", "linf|l2", "The norm that the radius is measured in.")
+    strength: Literal["pgd"] = option("pgd", "pgd", "The attack to run.")
+    attack_steps: Count = option(20, "N", "PGD steps.")
+    attack_rows: Count | None = option(None, "N", "Attack a random sample of this many test rows.")
+    accuracy_only: bool = option(False, "", "Stop at each record's first failure: faster, but gives no loss.")
+
+
+class PretrainOptions(Options):
+    """Pre-training"""
+
+    public_data: PathText | None = option(None, "SOURCE", "Public data with the same inputs.")
+    public_fraction: OpenShare = option(0.2, "SHARE", "Otherwise, the share of training rows taken as public.")
+    shift: Annotated[list[Number], CommaListed, Distinct] = option(
+        [], "DEGREES", "A rotation between the public and the private data. Repeats."
+    )
+    seeds: Annotated[Count, Field(ge=2, le=1000)] | None = option(
+        None, "N", "Runs of each arm. By default 3, or 5 on synthetic data."
+    )
+
+
+class GateOptions(Options):
+    """Gate"""
+
+    policy: PathText | None = option(None, "FILE", "A YAML file of rules that set the exit code.")
+    point_estimates: bool = option(False, "", "Judge rules by estimates instead of whole intervals.")
+    max_epsilon: NonNegative | None = option(None, "E", "Short for the policy rule max_epsilon.")
+    min_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_accuracy.")
+    max_gap: Share | None = option(None, "SHARE", "Short for max_class_gap and, with groups, max_group_gap.")
+    min_robust_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_robust_accuracy.")
+    against: PathText | None = option(None, "REPORT", "An earlier JSON report; a regression from it fails.")
+
+
+class RunOptions(Options):
+    """Run and output"""
+
+    seed: Seed | None = option(None, "N", "Makes a run repeatable. Whoever knows it can regenerate the noise.")
+    device: Text = option("cpu", "NAME", "cpu, cuda or cuda:N.")
+    as_json: bool = Field(
+        False, alias="json", description="Print one JSON document.", json_schema_extra={"metavar": ""}
+    )
+    report: Annotated[list[PathText], Listed, Distinct] = option(
+        [], "PATH", "Also write .json, .md, .html, .xml (JUnit), .csv, .png or .svg. Repeats."
+    )
+    quiet: bool = option(False, "", "Show no progress or messages.")
+
+
+class Settings(
+    DataOptions,
+    ModelOptions,
+    PrivacyOptions,
+    RecipeOptions,
+    SaveOptions,
+    BaselineOptions,
+    DisparityOptions,
+    PredictionOptions,
+    AttackOptions,
+    PretrainOptions,
+    GateOptions,
+    RunOptions,
+):
+    """All options of all commands, so that one config file can serve a whole pipeline."""
+
+    @model_validator(mode="after")
+    def _refuse_rivals(self) -> Self:
+        for rivals in RIVALS:
+            chosen = ["--" + name.replace("_", "-") for name in rivals if getattr(self, name)]
+            if len(chosen) > 1:
+                raise ValueError(f"{' and '.join(chosen)} exclude each other; give only one")
+        return self
+
+    def given(self, *names: str) -> bool:
+        """Whether the user set any of these options."""
+        return not self.model_fields_set.isdisjoint(names)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    @property
+    def audit_seed(self) -> int:
+        """Randomness that protects nobody (twins, attacks) is fixed, so that audits repeat."""
+        return self.seed or 0
+
+
+# The groups that help and the reference page show, titled by their docstrings.
+PANELS: tuple[type[Options], ...] = (
+    SourceOptions,
+    ColumnOptions,
+    *Settings.__bases__[1:],
+)

@@ -1,0 +1,81 @@
+"""Types that accept a value the way people type it, on the command line or in YAML."""
+
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+
+def parse_number(value: Any) -> Any:
+    """Read `1e-5`, `8/255` and `5%` as numbers."""
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    text = value.strip().replace("\u2212", "-")
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        top, slash, bottom = text.partition("/")
+        return float(top) / float(bottom) if slash else float(text)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("expected a number such as 0.5, 1e-5 or 8/255") from None
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
+
+
+def _split_commas(value: Any) -> Any:
+    items = _as_list(value)
+    if not isinstance(items, list | tuple):
+        return items
+    for item in items:
+        if isinstance(item, str) and re.fullmatch(r"\s*0,\d+\s*", item) and item.strip()[2] == "0":
+            raise ValueError("write decimals with a point, as in 0.05")
+    return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+
+
+def _as_mapping(value: Any) -> Any:
+    """Read `["8=0.1", "9=0.5"]` as a mapping. The last `=` splits, since names such as `<=50K` hold one."""
+    items = _as_list(value)
+    if not isinstance(items, list | tuple):
+        return items
+    if not all(isinstance(item, str) and "=" in item for item in items):
+        raise ValueError("expected NAME=VALUE")
+    return dict(item.rsplit("=", 1) for item in items)
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("the low end must be below the high end")
+    return pair
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(items))
+
+
+Listed = BeforeValidator(_as_list)
+CommaListed = BeforeValidator(_split_commas)
+Mapped = BeforeValidator(_as_mapping)
+Distinct = AfterValidator(_distinct)
+
+Text = Annotated[str, BeforeValidator(_text)]
+PathText = Annotated[Text, AfterValidator(os.path.expanduser)]
+Names = Annotated[list[Text], Listed, Distinct]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(parse_number)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+OpenShare = Annotated[Number, Field(gt=0, lt=1)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Seed = Annotated[int, Field(ge=0)]
+Numbers = Annotated[list[Number], CommaListed]
+Range = Annotated[tuple[Number, Number], CommaListed, AfterValidator(_rising)]

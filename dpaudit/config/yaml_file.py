@@ -1,0 +1,73 @@
+"""A strict reader for YAML files of options or rules."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dpaudit.errors import InputError
+from dpaudit.files import decode_text, read_bytes
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 20
+MAX_VALUES = 100_000
+
+
+def read_mapping(path: str | Path) -> dict[str, Any]:
+    """The file's keys and values, with every scalar left as text or None.
+
+    Each option parses its own value, because YAML's guesses are wrong here: it reads `1e-5` as text and
+    a class named `no` as false. Keys are normalised, so `batch-size` is `batch_size`.
+    """
+    text, _ = decode_text(read_bytes(path, MAX_BYTES), str(path))
+    try:
+        _check_depth(text, path)
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
+        raise InputError(f"{path} is not valid YAML{where}: {problem}. Fix the file.") from None
+    if not documents:
+        return {}
+    if len(documents) > 1 or not isinstance(documents[0], yaml.MappingNode):
+        raise InputError(f"{path} must be one set of `key: value` lines.")
+    return _Converter(path).convert(documents[0], 0)
+
+
+def _check_depth(text: str, path: str | Path) -> None:
+    # The composer recurses, so depth is measured on the flat stream of events first.
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def normal_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+class _Converter:
+    def __init__(self, path: str | Path) -> None:
+        self.path = path
+        self.values = 0
+
+    def convert(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"{self.path} expands past {MAX_VALUES:,} values or into itself. Use fewer aliases.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value.strip(" \xa0")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, depth + 1) for item in node.value]
+        mapping: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{self.path}, line {line}: a key must be a plain name.")
+            key = normal_key(key_node.value) if depth == 0 else key_node.value
+            if key in mapping:
+                raise InputError(f"{self.path}, line {line}: {key!r} is set twice. Keep one.")
+            mapping[key] = self.convert(value_node, depth + 1)
+        return mapping

@@ -1,0 +1,126 @@
+"""Reading and writing users' files without surprises."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import secrets
+import sys
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from dpaudit.errors import InputError, brief
+
+MAX_UNPACKED_BYTES = 4 * 2**30
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+
+
+def read_bytes(path: str | Path, limit: int = MAX_UNPACKED_BYTES) -> bytes:
+    """A file's contents, unpacked if it is gzip, bzip2 or xz. `-` is standard input."""
+    try:
+        if str(path) == "-":
+            content = _read_up_to(sys.stdin.buffer, limit, path)
+        else:
+            with open(path, "rb") as stream:
+                content = _read_up_to(stream, limit, path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    for magic, unpack in _UNPACKERS.items():
+        if content.startswith(magic):
+            try:
+                return _read_up_to(unpack(io.BytesIO(content)), limit, path)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise InputError(f"{path} is damaged or cut short ({brief(error)}). Copy it again.") from None
+    return content
+
+
+def _read_up_to(stream: Any, limit: int, path: str | Path) -> bytes:
+    content = io.BytesIO()
+    while block := stream.read(2**22):
+        content.write(block)
+        if content.tell() > limit:
+            raise InputError(f"{path} holds more than the limit of {limit / 2**20:,.0f} MB. Use a smaller file.")
+    return content.getvalue()
+
+
+def decode_text(content: bytes, name: str, encoding: str | None = None) -> tuple[str, str | None]:
+    """The text, and a note if its encoding had to be guessed."""
+    marks = [
+        (codecs.BOM_UTF32_LE, "utf-32"),
+        (codecs.BOM_UTF32_BE, "utf-32"),
+        (codecs.BOM_UTF16_LE, "utf-16"),
+        (codecs.BOM_UTF16_BE, "utf-16"),
+    ]
+    encoding = encoding or next((codec for mark, codec in marks if content.startswith(mark)), None)
+    head = content[:2000]
+    if encoding is None and head.count(0) > len(head) // 4:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    note = None
+    try:
+        text = content.decode(encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+    except UnicodeError:
+        if encoding:
+            raise InputError(f"{name} is not {encoding} text. Save it as UTF-8.") from None
+        text = content.decode("cp1252", errors="replace")
+        note = f"{name} is not UTF-8, so it was read as Windows-1252. Use --encoding if names look wrong."
+    if "\0" in text[:4000]:
+        raise InputError(f"{name} is not a text file. Check that it is the file you meant.")
+    return text.lstrip("\ufeff").rstrip("\x1a"), note
+
+
+def check_outputs(outputs: Iterable[str | Path], inputs: Iterable[str | Path]) -> None:
+    """Refuse, before any work, an output that cannot be written or would replace an input."""
+    sources = [Path(source) for source in inputs if os.path.exists(source)]
+    seen: set[Path] = set()
+    for output in map(Path, outputs):
+        target = output.resolve()
+        if target in seen:
+            raise InputError(f"{output} is named for two outputs. Give each its own path.")
+        seen.add(target)
+        if target.is_dir():
+            raise InputError(f"{output} is a folder. Name a file to write.")
+        if target.exists() and any(
+            target.samefile(source) or source.resolve() in target.parents and _looks_like_data(target)
+            for source in sources
+        ):
+            raise InputError(f"Writing {output} would overwrite an input. Choose another path.")
+        folder = next(parent for parent in target.parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise InputError(f"Cannot write {output}: {folder} is not a writable folder. Choose another path.")
+
+
+def _looks_like_data(path: Path) -> bool:
+    """Inside a data folder, an earlier model or report may be replaced, and nothing else."""
+    return path.suffix not in {".pt", ".pth", ".safetensors", ".json", ".md", ".html", ".xml"}
+
+
+def write_atomically(path: str | Path, content: bytes, private: bool = False) -> None:
+    """Write the whole file or leave the old one untouched. A private file is readable by its owner only."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        if target.exists() and not target.is_file():
+            target.write_bytes(content)  # A device or pipe must not be replaced by a file.
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+            with open(handle, "wb") as stream:
+                stream.write(content)
+                stream.flush()
+                os.fsync(handle)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Free space or choose another path.") from None

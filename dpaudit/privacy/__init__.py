@@ -1,0 +1,1 @@
+"""The privacy plan, its accounting, and the randomness that it relies on."""

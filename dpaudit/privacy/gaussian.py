@@ -1,0 +1,21 @@
+"""The exact (ε, δ) curve of a Gaussian mechanism. With μ = 1, δ = 1e-5 gives ε = 4.37718."""
+
+import math
+
+from scipy import optimize, special
+
+
+def gaussian_delta(mu: float, epsilon: float) -> float:
+    first = special.log_ndtr(mu / 2 - epsilon / mu)
+    second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)
+    return math.exp(first) * -math.expm1(min(second - first, 0.0))
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """The least ε at this δ, rounded up."""
+    if mu == 0 or gaussian_delta(mu, 0.0) <= delta:
+        return 0.0
+    upper = mu * (mu / 2 - special.ndtri(delta))
+    if gaussian_delta(mu, upper) >= delta:  # The two terms no longer differ in floating point.
+        return float(upper)
+    return optimize.brentq(lambda e: gaussian_delta(mu, e) - delta, 0.0, upper, xtol=1e-12) * (1 + 1e-9) + 1e-11

@@ -1,0 +1,93 @@
+"""Confidence intervals. All are two-sided at 95% unless a `tail` probability says otherwise."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from dpaudit.record import Interval
+
+TAIL = 0.025
+Limits = tuple[np.ndarray, np.ndarray]
+
+
+def proportion_limits(hits: ArrayLike, n: ArrayLike, tail: float = TAIL) -> Limits:
+    """Exact (Clopper-Pearson) limits: 3 hits of 3 give [0.29, 1]."""
+    k, total = np.asarray(hits, float), np.asarray(n, float)
+    low = np.where(k > 0, special.betaincinv(np.maximum(k, 1e-9), total - k + 1, tail), 0.0)
+    high = np.where(k < total, special.betaincinv(k + 1, np.maximum(total - k, 1e-9), 1 - tail), 1.0)
+    return low, high
+
+
+def paired_limits(lost: ArrayLike, won: ArrayLike, n: ArrayLike, tail: float = TAIL) -> Limits:
+    """Tango's score limits for (lost - won) / n, when two models are scored on the same n records."""
+    b, c, total = (np.asarray(count, float) for count in (lost, won, n))
+    z = -special.ndtri(tail)
+
+    def limit(end: float) -> np.ndarray:
+        inside, outside = (b - c) / total, np.full(total.shape, end)
+        for _ in range(45):
+            d = (inside + outside) / 2
+            linear = (2 * total - b + c) * d - b - c
+            root = np.sqrt(np.maximum(linear**2 + 8 * total * c * d * (1 - d), 0))
+            variance = total * ((root - linear) / (2 * total) + d * (1 - d))
+            accepted = (b - c - total * d) ** 2 <= z**2 * variance
+            inside, outside = np.where(accepted, d, inside), np.where(accepted, outside, d)
+        return outside
+
+    return limit(-1.0), limit(1.0)
+
+
+def gap_interval(values: np.ndarray, limits: Callable[[float], Limits]) -> Interval:
+    """An interval for max - min of independent estimates, honest though the extremes were picked.
+
+    `limits(tail)` gives each estimate's own limits, and each pair's are combined by Newcombe's rule.
+    The lower end is a claim about whichever pair looks widest, so it is corrected for all k(k-1) pairs.
+    The upper end only has to hold for the one pair that is truly widest, so it needs no correction.
+    """
+    k = len(values)
+    strict_low, strict_high = limits(TAIL / (k * (k - 1)))
+    low, high = limits(TAIL)
+    least = most = 0.0
+    for i in range(k):
+        others = np.arange(k) != i
+        difference = values[i] - values
+        least = max(least, (difference - np.hypot(values[i] - strict_low[i], strict_high - values)).max())
+        most = max(most, (difference + np.hypot(high[i] - values[i], values - low))[others].max())
+    return float(least), float(most)
+
+
+def minimum_interval(hits: np.ndarray, n: np.ndarray) -> Interval:
+    """An interval for the lowest of several proportions, by the same reasoning as `gap_interval`."""
+    low, _ = proportion_limits(hits, n)
+    _, high = proportion_limits(hits, n, TAIL / len(n))
+    return float(low.min()), float(high.min())
+
+
+def difference_interval(hits: tuple[int, int], n: tuple[int, int], tail: float = TAIL) -> Interval:
+    """Newcombe's interval for the first proportion minus the second, from independent samples."""
+    p = np.divide(hits, n)
+    low, high = proportion_limits(hits, n, tail)
+    return (
+        float(p[0] - p[1] - np.hypot(p[0] - low[0], high[1] - p[1])),
+        float(p[0] - p[1] + np.hypot(high[0] - p[0], p[1] - low[1])),
+    )
+
+
+def mean_interval(values: ArrayLike) -> Interval:
+    """Student's interval for the mean of two or more independent runs."""
+    runs = np.asarray(values, float)
+    half = special.stdtrit(len(runs) - 1, 1 - TAIL) * runs.std(ddof=1) / np.sqrt(len(runs))
+    return float(runs.mean() - half), float(runs.mean() + half)
+
+
+def widen_for_seeds(rows: Interval, by_seed: ArrayLike, least: float) -> Interval:
+    """Add the spread between training runs to an interval that covers only the choice of test rows."""
+    runs = np.asarray(by_seed, float)
+    mean = runs.mean()
+    half = mean_interval(runs)[1] - mean
+    return (
+        float(max(least, mean - np.hypot(mean - rows[0], half))),
+        float(min(1.0, mean + np.hypot(rows[1] - mean, half))),
+    )
