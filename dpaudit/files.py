@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from dpaudit.errors import InputError, brief
 
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -21,6 +23,10 @@ _UNPACKERS: dict[bytes, Callable[..., Any]] = {
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DPAUDIT_CACHE") or platformdirs.user_cache_dir("dpaudit"))
 
 
 def read_bytes(path: str | Path, limit: int = MAX_UNPACKED_BYTES) -> bytes:

@@ -135,6 +135,7 @@ def account(plan: Plan, caveats: Iterable[str] = ()) -> Privacy:
         max_grad_norm=plan.max_grad_norm,
         sample_rate=plan.sample_rate,
         steps=plan.steps,
+        batch_size=plan.batch_size,
         accountant=accountant,
         caveats=[AUDIT_CAVEAT, *caveats],
     )

@@ -42,6 +42,7 @@ class Privacy(Record):
     accountant: str | None
     caveats: list[str]
     unit: str = "record"
+    batch_size: float | None = None
     reason: str | None = None
 
     @classmethod

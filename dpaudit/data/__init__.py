@@ -1,0 +1,1 @@
+"""Users' files in, arrays out. Nothing here imports torch."""

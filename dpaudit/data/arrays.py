@@ -1,0 +1,123 @@
+"""Records held in arrays: an .npz file, or tensors passed from Python."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.config import DataOptions
+from dpaudit.data.column import MISSING, Column, tidy
+from dpaudit.data.dataset import Part, Source
+from dpaudit.data.groups import read_groups
+from dpaudit.data.table import Table
+from dpaudit.data.table_source import MAX_CLASSES
+from dpaudit.errors import InputError, brief, listing
+from dpaudit.files import MAX_UNPACKED_BYTES
+
+_CHANNELS = (1, 3, 4)
+
+
+def read_npz(path: Path, options: DataOptions) -> Source:
+    try:
+        _check_sizes(path)
+        with np.load(path, allow_pickle=False) as file:
+            arrays = {name.lower(): file[name] for name in file.files}
+    except InputError:
+        raise
+    except Exception as error:  # NumPy parses headers with Python's own tokenizer, which raises many types.
+        remedy = "Save names with dtype=str." if "allow_pickle" in str(error) else "Write it again with numpy.savez."
+        raise InputError(f"{path} is not a readable .npz file ({brief(error)}). {remedy}") from None
+    suffixes = [suffix for suffix in ("_train", "_test") if f"x{suffix}" in arrays] or [""]
+    if not all(f"{letter}{suffix}" in arrays for letter in "xy" for suffix in suffixes):
+        raise InputError(
+            f"{path} holds {listing(arrays) or 'nothing'}. It needs x_train, y_train, x_test and y_test, or x and y."
+        )
+    notes: list[str] = []
+    parts = []
+    for suffix in suffixes:
+        wanted = options.group or (["group"] if f"group{suffix}" in arrays else [])
+        if absent := [name + suffix for name in wanted if name.lower() + suffix not in arrays]:
+            raise InputError(f"{path} has no array {absent[0]!r} for --group. It holds {listing(arrays)}.")
+        groups = {name: arrays[name.lower() + suffix] for name in wanted}
+        parts.append(array_part(arrays[f"x{suffix}"], arrays[f"y{suffix}"], groups, options, str(path), notes))
+    return array_source(parts[0], parts[1] if len(parts) > 1 else None, notes)
+
+
+def _check_sizes(path: Path) -> None:
+    """NumPy allocates what a header declares before it reads the data, so look at the headers first."""
+    total = 0
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as stream:
+                old = np.lib.format.read_magic(stream) == (1, 0)
+                header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                shape, _, dtype = header(stream)
+            total += math.prod(shape) * max(1, dtype.itemsize)
+            if total > 4 * MAX_UNPACKED_BYTES:
+                raise InputError(f"{path} declares over {4 * MAX_UNPACKED_BYTES // 2**30} GB of arrays. Use fewer rows.")
+            if not dtype.hasobject and math.prod(shape) * dtype.itemsize > entry.file_size:
+                raise zlib.error(f"{entry.filename} is cut short")
+
+
+def array_source(main: Part, test: Part | None, notes: list[str]) -> Source:
+    x = main.features
+    assert isinstance(x, np.ndarray)
+    channels_last = x.ndim == 4 and x.shape[1] > 1 and x.strides[1] < x.strides[3]
+    return Source("image" if x.ndim == 4 else "array", main, test, notes, channels_last=channels_last)
+
+
+def array_part(
+    x: np.ndarray, y: np.ndarray, groups: Mapping[str, Any], options: DataOptions, name: str, notes: list[str]
+) -> Part:
+    if x.dtype.kind not in "buif" or x.ndim < 1 or not x.size:
+        raise InputError(f"In {name}, x must be a numeric array with rows; it is {x.dtype} of shape {x.shape}.")
+    x = _channels_first(x[:, None] if x.ndim == 1 else x, options.channels, name, notes)
+    is_bytes = x.dtype == np.uint8 or (x.dtype.kind in "ui" and x.min() >= 0 and 1 < x.max() <= 255)
+    if x.ndim == 4 and is_bytes and x.max() > 1:
+        x = x.astype(np.uint8, copy=False)
+    else:
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        if not (np.isfinite(x.min()) and np.isfinite(x.max())):
+            row = int(np.isfinite(x).reshape(len(x), -1).all(1).argmin())
+            raise InputError(f"In {name}, row {row} of x holds NaN or infinity. Fill or remove such rows.")
+    columns = {}
+    for title, values in {"y": _class_indices(y, notes), **{f"group {k}": v for k, v in groups.items()}}.items():
+        values = np.asarray(values)
+        if values.shape not in ((len(x),), (len(x), 1)):
+            raise InputError(f"In {name}, x has {len(x):,} rows but {title} has the shape {values.shape}.")
+        columns[title.removeprefix("group ") if title != "y" else None] = Column.of(values.reshape(-1))
+    labels = tidy(columns.pop(None), "y", True, notes)
+    if MISSING in labels.names:
+        raise InputError(f"In {name}, some labels are missing. Remove those rows.")
+    if len(labels.names) > MAX_CLASSES or (y.dtype.kind == "f" and len(labels.names) > 20 and (y % 1).any()):
+        raise InputError(f"In {name}, y has {len(labels.names):,} distinct values, so it does not hold classes.")
+    table = Table(name, {str(title): column for title, column in columns.items()}, np.arange(len(x)), ".")
+    return Part(x, labels, read_groups(table, options.model_copy(update={"group": list(groups)}), notes))
+
+
+def _class_indices(y: np.ndarray, notes: list[str]) -> np.ndarray:
+    if y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "buif" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        notes.append("The labels are one-hot; each was read as the index of its 1.")
+        return y.argmax(1)
+    return y
+
+
+def _channels_first(x: np.ndarray, declared: str | None, name: str, notes: list[str]) -> np.ndarray:
+    if x.ndim == 3 and min(x.shape[1:]) >= 8 and (x.shape[1] == x.shape[2] or x.dtype == np.uint8):
+        return x[:, None]
+    if x.ndim != 4:
+        return x
+    first, last = x.shape[1] in _CHANNELS, x.shape[3] in _CHANNELS
+    if declared is None and first == last and not (x.shape[2] == x.shape[3] or x.shape[1] == x.shape[2]):
+        raise InputError(f"In {name}, the shape {x.shape} leaves the channel axis unclear. Pass --channels.")
+    if declared is None and first == last:
+        last = x.shape[1] == x.shape[2] != x.shape[3]
+    if declared == "last" or (declared is None and last):
+        notes.append(f"The images in {name} were read as height × width × channel.")
+        return x.transpose(0, 3, 1, 2)
+    return x

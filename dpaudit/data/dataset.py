@@ -1,0 +1,109 @@
+"""The shapes that data takes: as read from a file, and as a model sees it."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from dpaudit.data.column import Column
+from dpaudit.data.table import Table
+from dpaudit.record import Interval, Record
+
+Kind = Literal["patches", "image", "table", "array"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One split of a source, before it is encoded."""
+
+    features: np.ndarray | Table
+    labels: Column
+    groups: dict[str, Column] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "Part":
+        features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
+        groups = {name: column.take(rows) for name, column in self.groups.items()}
+        return Part(features, self.labels.take(rows), groups)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a reader returns. `main` is the training split, or every row if `test` is None."""
+
+    kind: Kind
+    main: Part
+    test: Part | None = None
+    notes: list[str] = field(default_factory=list)
+    is_standard: bool = False  # A published data set, whose classes and scale reveal nothing.
+    not_features: tuple[str, ...] = ()
+    # How the files hold things, which is what a model trained elsewhere will expect.
+    channels_last: bool = False
+    class_order: tuple[str, ...] = ()
+
+
+class Feature(Record):
+    """A table column: categorical if it has `categories`, else numeric."""
+
+    name: str
+    categories: list[str] | None = None
+    low: float = 0.0
+    high: float = 0.0
+    center: float = 0.0
+    scale: float = Field(1.0, gt=0)
+
+
+class Layout(Record):
+    """What a model expects of its inputs, and what its outputs mean."""
+
+    kind: Kind
+    shape: tuple[int, ...]
+    classes: list[str]
+    bounds: Interval | None = None
+    label: str | None = None
+    features: list[Feature] = Field(default_factory=list)
+    # What standardises an array: one value, or one for each element.
+    center: list[float] = Field(default_factory=list)
+    scale: list[float] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Encoded records. Images are (N, C, H, W); uint8 ones stand for values in [0, 1].
+
+    A table is float64 in the user's units, with NaN where missing and an index for each category.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    groups: dict[str, Column] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(self.x[rows], self.y[rows], {name: group.take(rows) for name, group in self.groups.items()})
+
+    def hashes(self) -> np.ndarray:
+        """A 64-bit hash of each record's input and label, to recognise training rows later."""
+        digests = bytearray()
+        for record, label in zip(self.x, self.y.tolist(), strict=True):
+            digests += hashlib.sha1(record.tobytes() + b"%d" % label, usedforsecurity=False).digest()[:8]
+        return np.frombuffer(digests, "<i8")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    layout: Layout
+    train: Rows
+    test: Rows
+    warnings: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()  # What the layout took from private rows, which ε does not cover.
+
+    def warn(self, *warnings: str) -> "Dataset":
+        return replace(self, warnings=(*self.warnings, *warnings))

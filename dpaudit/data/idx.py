@@ -1,0 +1,52 @@
+"""Folders of IDX files, as MNIST and Fashion-MNIST are published."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from dpaudit.config import DataOptions
+from dpaudit.data.column import Column
+from dpaudit.data.dataset import Part, Source
+from dpaudit.errors import InputError, listing
+from dpaudit.files import read_bytes
+
+_NAME = re.compile(r"(.*?)(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
+
+
+def find_idx(folder: Path) -> list[Path]:
+    """The IDX files in the folder, or where torchvision puts them below it."""
+    for pattern in ("*", "raw/*", "*/raw/*"):
+        files = [path for path in folder.glob(pattern) if _NAME.fullmatch(path.name) and path.is_file()]
+        if files := sorted(path for path in files if not path.name.startswith(".")):
+            return files
+    return []
+
+
+def parse_idx(content: bytes, name: str, dimensions: int) -> np.ndarray:
+    if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < 4 + 4 * dimensions:
+        raise InputError(f"{name} is not an IDX file of {dimensions}-dimensional bytes. Download it again.")
+    shape = np.frombuffer(content, ">u4", dimensions, 4).tolist()
+    body = memoryview(content)[4 + 4 * dimensions :]
+    if len(body) != math.prod(shape) or not len(body):
+        raise InputError(f"{name} declares the shape {shape} but holds {len(body):,} bytes. Download it again.")
+    return np.frombuffer(body, np.uint8).reshape(shape)
+
+
+def read_idx(folder: Path, options: DataOptions) -> Source:
+    found = [(match, path) for path in find_idx(folder) if (match := _NAME.fullmatch(path.name))]
+    if len(sets := {str(path.parent / match[1]) for match, path in found}) > 1:
+        raise InputError(f"{folder} holds several IDX data sets: {listing(sorted(sets))}. Point --data at one.")
+    files = {(match[2].lower() == "train", match[3].lower()): path for match, path in found}
+    parts = []
+    for is_train in (True, False):
+        images, labels = files.get((is_train, "images")), files.get((is_train, "labels"))
+        if images and labels:
+            x, y = parse_idx(read_bytes(images), str(images), 3), parse_idx(read_bytes(labels), str(labels), 1)
+            if len(x) != len(y):
+                raise InputError(f"{images} has {len(x):,} images but {labels} has {len(y):,} labels.")
+            parts.append(Part(x[:, None], Column.of(y)))
+        elif images or labels:
+            raise InputError(f"{images or labels} has no matching {'labels' if images else 'images'} file. Add it.")
+    return Source("image", parts[0], parts[1] if len(parts) > 1 else None)

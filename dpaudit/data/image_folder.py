@@ -1,0 +1,169 @@
+"""Images in one folder for each class, optionally below `train` and `test` folders."""
+
+import warnings
+from collections import Counter
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from dpaudit import progress
+from dpaudit.config import DataOptions
+from dpaudit.data.column import MISSING, Column
+from dpaudit.data.dataset import Part, Source
+from dpaudit.data.groups import read_groups
+from dpaudit.data.table_reader import read_table
+from dpaudit.errors import InputError, brief, listing
+from dpaudit.files import MAX_UNPACKED_BYTES
+
+SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jfif"}
+MAX_SIDE = 224  # Larger images are reduced to this, unless --image-size says otherwise.
+_TRAIN = ("train", "training")
+_TEST = ("test", "testing", "val", "valid", "validation")
+_GREY = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
+def read_image_folder(folder: Path, options: DataOptions, shape: tuple[int, ...] | None = None) -> Source:
+    """Read the images, fitted to `shape` (channels, height, width) if a model already fixes it."""
+    notes: list[str] = []
+    children = {path.name.lower(): path for path in _visible(folder) if path.is_dir()}
+    roots = [next((children[name] for name in names if name in children), None) for names in (_TRAIN, _TEST)]
+    splits = [root for root in roots if root and any(path.is_dir() for path in _visible(root))]
+    if splits and (unused := [path.name for path in children.values() if path not in splits]):
+        notes.append(f"In {folder}, these folders were not used: {listing(unused)}.")
+    files = [_list_images(root, notes) for root in splits or [folder]]
+    everything = [path for split in files for path, _ in split]
+    shape = _choose_shape(everything, options.image_size, shape, notes)
+    x = np.empty((len(everything), *shape), np.uint8)
+    with progress.task("Reading images", len(x)) as update:
+        for index, path in enumerate(everything):
+            x[index] = _pixels(path, shape)
+            update(index + 1, "")
+    groups = _metadata_groups(folder, everything, options, notes)
+    parts, start = [], 0
+    for split in files:
+        rows = np.arange(start, start + len(split))
+        labels = Column.of([name for _, name in split]).rename(str)
+        parts.append(Part(x[start : start + len(split)], labels, {k: g.take(rows) for k, g in groups.items()}))
+        start += len(split)
+    order = tuple(sorted({name for split in files for _, name in split}))  # As torchvision numbers them.
+    return Source("image", parts[0], parts[1] if len(parts) > 1 else None, notes, class_order=order)
+
+
+def _list_images(root: Path, notes: list[str]) -> list[tuple[Path, str]]:
+    images, strays = [], []
+    for child in _visible(root):
+        found = sorted(path for path in child.rglob("*") if path.is_file()) if child.is_dir() else [child]
+        for path in found:
+            hidden = any(part.startswith(".") for part in path.relative_to(root).parts)
+            if path != child and path.suffix.lower() in SUFFIXES and not hidden:
+                images.append((path, child.name))
+            elif not hidden:
+                strays.append(path.relative_to(root))
+        if child.is_dir() and (not images or images[-1][1] != child.name):
+            strays.append(child.relative_to(root))
+    if not images:
+        raise InputError(
+            f"{root} holds no data that dpaudit reads. It needs IDX files, CIFAR-10 batches, "
+            "or one folder of images for each class."
+        )
+    if strays:
+        notes.append(f"Skipped in {root}, as they are not images of a class: {listing(strays, 3)}.")
+    return images
+
+
+def _open(path: Path) -> Image.Image:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        return Image.open(path)
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    return InputError(f"Cannot read the image {path} ({brief(error)}). Replace or remove it.")
+
+
+def _choose_shape(
+    paths: list[Path], side: int | None, shape: tuple[int, ...] | None, notes: list[str]
+) -> tuple[int, ...]:
+    sizes: Counter[tuple[int, int]] = Counter()
+    modes: Counter[str] = Counter()
+    for path in paths:
+        try:
+            with _open(path) as image:
+                sizes[image.height, image.width] += 1
+                modes[image.mode] += 1
+        except _UNREADABLE as error:
+            raise _unreadable(path, error) from None
+    if shape is None:
+        height, width = (side, side) if side else sizes.most_common(1)[0][0]
+        shrink = 1.0 if side else min(1.0, MAX_SIDE / max(height, width))
+        shape = (1 if set(modes) <= _GREY else 3, max(1, round(height * shrink)), max(1, round(width * shrink)))
+    if len(paths) * np.prod(shape) > 4 * MAX_UNPACKED_BYTES:
+        raise InputError(f"{len(paths):,} images of shape {shape} need too much memory. Lower --image-size.")
+    if resized := len(paths) - sizes[shape[1], shape[2]]:
+        notes.append(f"{resized:,} images were resized to {shape[2]}×{shape[1]} pixels.")
+    mode = "L" if shape[0] == 1 else "RGB"
+    if converted := len(paths) - modes[mode]:
+        notes.append(f"{converted:,} images were converted to 8-bit {'grey' if mode == 'L' else 'RGB'}.")
+    return shape
+
+
+def _pixels(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        with _open(path) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255 instead of scaling them.
+                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            image = image.convert("L" if shape[0] == 1 else "RGB")
+            if image.size != (shape[2], shape[1]):
+                image = image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
+            return np.asarray(image).reshape(shape[1], shape[2], shape[0]).transpose(2, 0, 1)
+    except _UNREADABLE as error:
+        raise _unreadable(path, error) from None
+
+
+def _metadata_groups(folder: Path, paths: list[Path], options: DataOptions, notes: list[str]) -> dict[str, Column]:
+    if options.metadata is None:
+        if options.group:
+            raise InputError("Groups of images come from a table of file names. Pass it as --metadata.")
+        return {}
+    if not options.group:
+        raise InputError("--metadata needs --group, to name the column that defines the groups.")
+    table = read_table(options.metadata, options, options.group)
+    notes += table.notes
+    # The column of file names is whichever matches the most images.
+    matches = (_match_rows(column, paths) for column in table.columns.values())
+    rows, ambiguous = max(matches, key=lambda match: ((match[0] >= 0).sum() + len(match[1])))
+    if ambiguous:
+        raise InputError(
+            f"In {table.name}, these names fit more than one image or row: {listing(ambiguous, 3)}. "
+            f"Give each image once, by its path below {folder}."
+        )
+    if not (rows >= 0).any():
+        raise InputError(f"No column of {table.name} names the images. Add one, with paths below {folder}.")
+    if unmatched := int((rows < 0).sum()):
+        notes.append(f"{unmatched:,} images are not in {table.name}; they form the group {MISSING}.")
+    groups = {}
+    for name, group in read_groups(table, options, notes).items():
+        names = tuple(dict.fromkeys((*group.names, MISSING))) if unmatched else group.names
+        groups[name] = Column(np.where(rows < 0, len(names) - 1, group.codes[rows]), names)
+    return groups
+
+
+def _match_rows(column: Column, paths: list[Path]) -> tuple[np.ndarray, list[str]]:
+    """Each image's row, or -1, by the longest end of its path that the column holds; and any unclear names."""
+    keys = [str(PurePosixPath(name.strip().replace("\\", "/"))).casefold() for name in column.names]
+    row_of = {keys[code]: row for row, code in enumerate(column.codes)}
+    listed = Counter(keys[code] for code in column.codes)
+    found = []
+    for path in paths:
+        parts = PurePosixPath(path.absolute().as_posix().casefold()).parts
+        ends = [str(PurePosixPath(*parts[start:])) for start in range(len(parts))] + [path.stem.casefold()]
+        found.append(next((end for end in ends if end in row_of), None))
+    unclear = [key for key, uses in Counter(found).items() if key is not None and (uses > 1 or listed[key] > 1)]
+    return np.array([-1 if key is None else row_of[key] for key in found]), unclear

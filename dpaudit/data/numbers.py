@@ -1,0 +1,62 @@
+"""Numbers as people write them in tables."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from dpaudit.data.column import MISSING, Column, name_key
+
+_MISSING_NUMBERS = {MISSING, "na", "nan", "none", "nil", "missing", "unknown", ".", "n.a.", "#value!", "#div/0!"}
+_CURRENCY = re.compile(r"[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b")
+_GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_FORMS = {
+    ".": re.compile(r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?|,\d+)(?:[eE][+-]?\d+)?"),
+}
+
+
+def parse(text: str, decimal: str) -> float | None:
+    """The number, NaN for a missing mark, or None for other text. `decimal` is the decimal mark."""
+    if decimal == "." and "_" not in text:
+        try:
+            return float(text)
+        except ValueError:
+            pass
+    if name_key(text) in _MISSING_NUMBERS:
+        return math.nan
+    bare = _GROUPING.sub("", _CURRENCY.sub("", text)).replace("\u2212", "-").strip().removeprefix("'")
+    scale = 1.0
+    if bare.startswith("(") and bare.endswith(")"):  # Accountants' negative.
+        bare, scale = bare[1:-1].strip(), -1.0
+    elif bare.endswith("-"):
+        bare, scale = bare[:-1].strip(), -1.0
+    if bare.endswith("%"):
+        bare, scale = bare[:-1].strip(), scale / 100
+    bare = re.sub(r"^([+-])\s+", r"\1", bare)
+    if not _FORMS[decimal].fullmatch(bare):
+        return None
+    return scale * float(bare.replace("," if decimal == "." else ".", "").replace(",", "."))
+
+
+def parse_column(column: Column, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's number, and whether the row holds other text."""
+    parsed = [parse(name, decimal) for name in column.names]
+    is_text = np.array([value is None for value in parsed], bool)
+    return np.array(parsed, float)[column.codes], is_text[column.codes]
+
+
+def decimal_evidence(texts: Iterable[str]) -> dict[str, str]:
+    """An example that needs each decimal mark, and under `either` one that reads differently by each."""
+    evidence: dict[str, str] = {}
+    for text in texts:
+        if "." in text or "," in text:
+            point, comma = parse(text, "."), parse(text, ",")
+            if point is not None and comma is None:
+                evidence.setdefault(".", text)
+            elif point is None and comma is not None:
+                evidence.setdefault(",", text)
+            elif point is not None and point != comma and not math.isnan(point):
+                evidence.setdefault("either", text)
+    return evidence

@@ -1,0 +1,125 @@
+"""Deciding what each table column is, and encoding tables by that decision."""
+
+import re
+
+import numpy as np
+
+from dpaudit.config import DataOptions
+from dpaudit.data import numbers
+from dpaudit.data.column import MISSING, Column, name_key, tidy
+from dpaudit.data.dataset import Feature
+from dpaudit.data.table import Table
+from dpaudit.errors import InputError, listing
+
+MAX_CATEGORIES = 1000
+MAX_FEATURES = 50_000
+_ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|index|key|uuid|row|no|number)$|^unnamed: ?\d+$)|[a-z]I[Dd]$")
+_MEND = "Correct it, leave it blank, or pass the column to --categorical or --drop."
+
+
+def fit_features(
+    table: Table, options: DataOptions, excluded: set[str], notes: list[str]
+) -> tuple[list[Feature], list[str]]:
+    """The features of these training rows, and the columns for which the rows had to be consulted."""
+    ranges = {table.find(name, "`ranges`"): span for name, span in options.ranges.items()}
+    declared = {table.find(name, "`categories`"): names for name, names in options.categories.items()}
+    forced = {table.find(name, "--categorical") for name in options.categorical}
+    excluded = excluded | {table.find(name, "--drop") for name in options.drop}
+    features, derived = [], []
+    # Sorted, so that the order of a file's columns changes nothing.
+    for name in sorted(set(table.columns) - excluded, key=lambda name: (name.casefold(), name)):
+        if name in ranges:
+            low, high = ranges[name]
+            features.append(Feature(name=name, low=low, high=high, center=(low + high) / 2, scale=(high - low) / 4))
+        elif name in declared:
+            features.append(Feature(name=name, categories=declared[name]))
+        else:
+            derived.append(name)
+            feature = _infer(table, name, name in forced, options.keep_case, notes)
+            features += [feature] if feature else []
+    if not features:
+        raise InputError(f"{table.name} has no usable column besides the label. Check --drop and the header.")
+    width = sum(len(feature.categories or [None]) + 1 for feature in features)
+    if width > MAX_FEATURES:
+        raise InputError(f"{table.name} encodes to {width:,} features; the limit is {MAX_FEATURES:,}. Use --drop.")
+    return features, derived
+
+
+def _infer(table: Table, name: str, categorical: bool, keep_case: bool, notes: list[str]) -> Feature | None:
+    if not categorical:
+        values, is_text = table.parse(name)
+        known = values[~np.isnan(values)]
+        if len(known) > 4 * is_text.sum():
+            table.numbers(name, _MEND)  # Mostly numbers: stray text is an error, not a new category.
+            return _numeric(name, known, notes)
+        if not is_text.any():
+            notes.append(f"Column {name!r} is empty and was left out.")
+            return None
+    column = tidy(table.columns[name], f"column {name!r}", keep_case, notes)
+    categories = [category for category in column.present() if category != MISSING]
+    if categorical and len(categories) > MAX_CATEGORIES:
+        raise InputError(
+            f"Column {name!r} has {len(categories):,} categories; the limit is {MAX_CATEGORIES:,}. "
+            "Merge rare ones, or declare the ones to keep under `categories`."
+        )
+    if not categorical and len(categories) > min(MAX_CATEGORIES, max(20, len(column) / 2)):
+        notes.append(
+            f"Column {name!r} looks like an identifier, a date or free text ({len(categories):,} distinct values) "
+            "and was left out. --categorical keeps it; --drop silences this."
+        )
+        return None
+    if not categorical and any(numbers.parse(category, ".") is not None for category in categories[:1]):
+        notes.append(f"Column {name!r} mixes numbers and text, so it was read as categories.")
+    return Feature(name=name, categories=categories)
+
+
+def _numeric(name: str, known: np.ndarray, notes: list[str]) -> Feature | None:
+    low, high = float(known.min()), float(known.max())
+    all_different = len(known) >= 20 and (known % 1 == 0).all() and len(np.unique(known)) == len(known)
+    if all_different and (high - low < 1.5 * len(known) or _ID_NAME.search(name)):
+        notes.append(
+            f"Column {name!r} looks like a row number or identifier and was left out. "
+            "Declaring it under `ranges` keeps it; --drop silences this."
+        )
+        return None
+    if max(-low, high) > 1e150:
+        raise InputError(f"Column {name!r} holds numbers too large to scale. Rescale it, or pass it to --drop.")
+    return Feature(name=name, low=low, high=high, center=float(known.mean()), scale=float(known.std()) or 1.0)
+
+
+def numeric_features(table: Table, excluded: set[str], options: DataOptions) -> list[Feature]:
+    """The columns as they stand, in file order, for a model that dpaudit did not build."""
+    excluded = excluded | {table.find(name, "--drop") for name in options.drop}
+    ranges = {table.find(name, "`ranges`"): span for name, span in options.ranges.items()}
+    features = []
+    for name in table.columns:
+        if name not in excluded:
+            values = table.numbers(
+                name,
+                "Your own model gets the columns as they are, so --drop this one (it can still be a --group), "
+                "or save the encoded features as a numeric table or .npz.",
+            )
+            if np.isnan(values).any():
+                line = table.lines[np.isnan(values).argmax()]
+                raise InputError(f"{table.name}, line {line}: {name!r} is missing. Fill it as you did in training.")
+            low, high = ranges.get(name, (values.min(), values.max()))
+            features.append(Feature(name=name, low=low, high=high))
+    return features
+
+
+def encode(table: Table, features: list[Feature], keep_case: bool, notes: list[str]) -> np.ndarray:
+    """One float64 column for each feature. Missing and unseen categories share the last index."""
+    x = np.empty((len(table), len(features)))
+    for index, feature in enumerate(features):
+        header = table.find(feature.name, "the model")
+        if feature.categories is None:
+            values = table.numbers(header, _MEND)
+            x[:, index] = np.where(np.isnan(values), np.nan, values + 0.0)  # One NaN and one zero, for hashing.
+            continue
+        column = table.columns[header]
+        codes = column.lookup(feature.categories, keep_case)
+        x[:, index] = np.where(codes < 0, len(feature.categories), codes)
+        unseen = Column(column.codes[codes < 0], column.names).present()
+        if unseen := [name.strip() for name in unseen if name_key(name) != MISSING]:
+            notes.append(f"Column {header!r} has values that the model never saw, read as missing: {listing(unseen, 4)}.")
+    return x

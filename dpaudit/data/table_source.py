@@ -1,0 +1,56 @@
+"""A table as a source of labelled records."""
+
+import numpy as np
+
+from dpaudit.config import DataOptions
+from dpaudit.data.column import MISSING, Column, tidy
+from dpaudit.data.dataset import Part, Source
+from dpaudit.data.groups import read_groups
+from dpaudit.data.table import Table
+from dpaudit.data.table_reader import read_table
+from dpaudit.errors import InputError, listing
+
+MAX_CLASSES = 5000
+
+
+def read_table_source(path: str, options: DataOptions) -> Source:
+    table = read_table(path, options, [options.label or "", *options.group])
+    if options.label is None:
+        raise InputError(f"Name the column to predict with --label. {path} has {listing(table.columns, 20)}.")
+    label = table.find(options.label, "--label")
+    notes = table.notes
+    table, labels = labelled_rows(table, label, options.keep_case, notes)
+    part = Part(table, labels, read_groups(table, options, notes))
+    return Source("table", part, notes=notes, not_features=(label,))
+
+
+def labelled_rows(table: Table, label: str, keep_case: bool, notes: list[str]) -> tuple[Table, Column]:
+    """The rows that have a label, and those labels."""
+    labels = read_classes(table, label, keep_case, notes)
+    if MISSING in labels.names:
+        kept = labels.codes != labels.names.index(MISSING)
+        if not kept.any():
+            raise InputError(f"Column {label!r} of {table.name} is empty. Check --label.")
+        notes.append(
+            f"{(~kept).sum():,} rows of {table.name} have no {label!r} and were left out "
+            f"(the first is on line {table.lines[kept.argmin()]})."
+        )
+        table, labels = table.take(np.flatnonzero(kept)), Column(labels.codes[kept], labels.names[:-1])
+    return table, labels
+
+
+def read_classes(table: Table, header: str, keep_case: bool, notes: list[str]) -> Column:
+    column = table.columns[header]
+    distinct = len(column.names)
+    if distinct <= MAX_CLASSES:
+        values, is_text = table.parse(header)
+        continuous = distinct > 20 and not is_text.any() and (np.nan_to_num(values, posinf=0, neginf=0) % 1).any()
+        if not continuous and distinct <= max(50, len(column) / 2):
+            if not is_text.any() and np.isfinite(values).any():  # Among numbers, NA and NaN mean missing.
+                blank = set(column.take(np.flatnonzero(np.isnan(values))).present())
+                column = column.rename(lambda name: "" if name in blank else name)
+            return tidy(column, f"column {header!r}", keep_case, notes)
+    raise InputError(
+        f"Column {header!r} has {distinct:,} distinct values, so it does not hold classes. "
+        "Name a column of class names, or bin it first."
+    )
