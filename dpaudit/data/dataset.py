@@ -81,6 +81,7 @@ class Rows:
     x: np.ndarray
     y: np.ndarray
     groups: dict[str, Column] = field(default_factory=dict)
+    features: dict[str, np.ndarray] = field(default_factory=dict, init=False, compare=False, repr=False)  # A cache.
 
     def __len__(self) -> int:
         return len(self.y)

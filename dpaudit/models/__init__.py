@@ -1,0 +1,1 @@
+"""Architectures, their preprocessing, and other people's models."""

@@ -1,0 +1,70 @@
+"""Building a network from the user's own code. Only the command line can ask for this."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+from torch import nn
+
+from dpaudit.errors import InputError, brief, suggest
+
+
+def is_factory(arch: str | None) -> bool:
+    return arch is not None and (":" in arch or arch.endswith(".py"))
+
+
+@contextlib.contextmanager
+def users_code(*folders: str) -> Iterator[None]:
+    """Let imports find these folders, and keep what the code prints out of our results."""
+    before = list(sys.path)
+    sys.path[:0] = [*folders, os.getcwd()]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.path[:] = before
+
+
+def call_factory(arch: str) -> nn.Module:
+    """Call `file.py:factory` or `module:factory` with no arguments."""
+    where, _, name = arch.rpartition(":")
+    if not where or not name.isidentifier():
+        raise InputError(f"--arch {arch} does not name a factory. Write it as file.py:factory or module:factory.")
+    if where.endswith(".py") and not os.path.isfile(where):
+        raise InputError(f"--arch names {where}, which does not exist. Check the path.")
+    try:
+        with users_code(str(Path(where).resolve().parent)):
+            module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+            if not callable(getattr(module, name, None)):
+                known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+                raise InputError(f"{where} defines no factory {name!r}. {suggest(name, known)}")
+            net = getattr(module, name)()
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"--arch {arch} failed with {type(error).__name__}: {brief(error)}. "
+            "It must import cleanly, and the factory must take no arguments."
+        ) from None
+    if not isinstance(net, nn.Module):
+        raise InputError(f"--arch {arch} returned {type(net).__name__}. It must return a torch.nn.Module.")
+    return net
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"_dpaudit_user_{abs(hash((path.resolve(), path.read_bytes())))}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,160 @@
+"""Opening model files. Nothing in a file runs unless the caller says that it is trusted."""
+
+import argparse
+import pathlib
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from dpaudit.errors import InputError, brief, listing
+from dpaudit.files import MAX_UNPACKED_BYTES
+from dpaudit.models.factory import users_code
+
+_WEIGHT_KEYS = ("module_state_dict", "state_dict", "model_state_dict", "model", "net", "weights")
+_WRAPPERS = {"_module", "module", "_orig_mod"}
+# Plain values that training scripts save beside their weights. None of them can run code.
+_HARMLESS: list[Any] = [
+    np.float64(0).__reduce__()[0],
+    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),
+    np.zeros(0).__reduce__()[0],
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "bool")),
+    pathlib.PosixPath,
+    pathlib.PurePosixPath,
+    argparse.Namespace,
+    torch.torch_version.TorchVersion,
+]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """Either a whole module, or weights with whatever was saved beside them."""
+
+    module: nn.Module | None = None
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+
+def open_model_file(path: str, trust: bool) -> ModelFile:
+    try:
+        with open(path, "rb") as stream:
+            head = stream.read(9)
+    except OSError as error:
+        raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from None
+    if not head:
+        raise InputError(f"The model {path} is empty. Save or copy it again.")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if head[8:] == b"{":
+                with safe_open(path, "pt") as file:
+                    names = file.keys()
+                    return ModelFile(None, {name: file.get_tensor(name) for name in names}, file.metadata() or {})
+            if not head.startswith((b"PK", b"\x80")):
+                raise ValueError("it is neither a PyTorch nor a safetensors file")
+            return _interpret(_load_torch(path, head.startswith(b"PK"), trust), path)
+    except InputError:
+        raise
+    except Exception as error:  # Damaged archives and pickles raise many types.
+        raise InputError(f"{path} is damaged or is not a model ({brief(error)}). Check the file.") from None
+
+
+def _load_torch(path: str, is_zip: bool, trust: bool) -> Any:
+    names = []
+    if is_zip:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            if sum(entry.file_size for entry in archive.infolist()) > 2 * MAX_UNPACKED_BYTES:
+                raise InputError(f"{path} unpacks to more than {2 * MAX_UNPACKED_BYTES // 2**30} GB, the limit.")
+            if damaged := archive.testzip():  # Torch skips the checksums, and would load damaged weights.
+                raise ValueError(f"{damaged} fails its checksum")
+    if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
+        _require_trust(trust, path, "an exported program")
+        with open(path, "rb") as stream:
+            return torch.export.load(stream).module()
+    if any(name.endswith("/constants.pkl") for name in names):
+        _require_trust(trust, path, "TorchScript")
+        return torch.jit.load(path, map_location="cpu")
+    with open(path, "rb") as stream:
+        try:
+            with torch.serialization.safe_globals(_HARMLESS):
+                return torch.load(stream, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if "GLOBAL" not in str(error) and not trust:
+                raise ValueError("its contents cannot be unpickled safely") from None
+            _require_trust(trust, path, "pickled Python objects")
+        stream.seek(0)
+        try:
+            with users_code(str(pathlib.Path(path).resolve().parent)):
+                return torch.load(stream, map_location="cpu", weights_only=False)
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"{path} needs code that cannot be imported ({brief(error)}). "
+                "Save its state_dict() instead, and pass --arch file.py:factory."
+            ) from None
+
+
+def _require_trust(trust: bool, path: str, what: str) -> None:
+    if not trust:
+        raise InputError(
+            f"{path} holds {what}, which can run code when loaded. Pass --trust if you trust its source, "
+            "or save its state_dict() and pass --arch file.py:factory."
+        )
+
+
+def _interpret(content: Any, path: str) -> ModelFile:
+    if isinstance(content, nn.Module):
+        return ModelFile(content)
+    if isinstance(content, Mapping):
+        for candidate in (*(content.get(key) for key in _WEIGHT_KEYS), content):
+            if isinstance(candidate, nn.Module):
+                return ModelFile(candidate, {}, content)
+            if isinstance(candidate, Mapping) and candidate and all(isinstance(v, Tensor) for v in candidate.values()):
+                return ModelFile(None, {str(key): value for key, value in candidate.items()}, content)
+    found = f"the keys {listing(content)}" if isinstance(content, Mapping) else type(content).__name__
+    raise InputError(f"{path} holds {found}, but no weights. Save the model's state_dict().")
+
+
+def load_weights(net: nn.Module, weights: Mapping[str, Tensor], path: str) -> None:
+    """Load strictly, seeing through the prefixes of Opacus, DDP, torch.compile and Lightning."""
+    expected = net.state_dict()
+    if set(weights) != set(expected):
+        own = {_unwrapped(key): key for key in expected}
+        given = {_unwrapped(key): value for key, value in weights.items()}
+        if len(given) == len(weights) and len(own) == len(expected):
+            given = _without_common_prefix(given, set(own))
+            weights = {own.get(key, key): value for key, value in given.items()}
+    problems = []
+    if missing := [key for key in expected if key not in weights]:
+        problems.append(f"it lacks {listing(missing, 4)}")
+    if extra := [key for key in weights if key not in expected]:
+        problems.append(f"the architecture has no {listing(extra, 4)}")
+    for key in expected.keys() & weights.keys():
+        if not nn.parameter.is_lazy(expected[key]) and weights[key].shape != expected[key].shape:
+            problems.append(f"{key!r} has the shape {tuple(weights[key].shape)}, not {tuple(expected[key].shape)}")
+    if problems:
+        raise InputError(f"{path} does not fit the architecture: {'; '.join(sorted(problems)[:4])}. Check --arch.")
+    if broken := [key for key, value in weights.items() if value.is_floating_point() and value.isnan().any()]:
+        raise InputError(f"{path} holds NaN in {listing(broken, 3)}. Its training diverged; train it again.")
+    net.load_state_dict(weights)
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _without_common_prefix(weights: dict[str, Tensor], expected: set[str]) -> dict[str, Tensor]:
+    """Lightning puts the name of an attribute before every key. Drop as much as matches best."""
+    options = [weights]
+    while len({key.partition(".")[0] for key in options[-1]}) == 1 and all("." in key for key in options[-1]):
+        options.append({key.partition(".")[2]: value for key, value in options[-1].items()})
+    return max(options, key=lambda option: len(expected & set(option)))

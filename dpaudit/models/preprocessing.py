@@ -1,0 +1,99 @@
+"""The fixed steps between a record in the user's units and the first trainable layer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpaudit.data.dataset import Feature
+from dpaudit.errors import InputError
+
+SCATTERING_CHANNELS = 81  # For J = 2 scales and 8 angles.
+
+
+class Standardise(nn.Module):
+    """(x - center) / scale, with one value for all or one for each index of the second axis."""
+
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, center: Sequence[float], scale: Sequence[float], shape: tuple[int, ...]) -> None:
+        super().__init__()
+        for name, values in (("center", center or [0.0]), ("scale", scale or [1.0])):
+            if len(values) not in (1, shape[0]):
+                raise InputError(f"--mean and --std take one value, or {shape[0]} for this data; got {len(values)}.")
+            tensor = torch.tensor(values, dtype=torch.float64).reshape(-1, *[1] * (len(shape) - 1))
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.center.to(x.dtype)) / self.scale.to(x.dtype)
+
+
+class TableEncoder(nn.Module):
+    """Scaled numbers and one-hot categories. Every column has a slot for a missing value, used or not,
+    so that the model's shape does not reveal where values were missing."""
+
+    numeric: Tensor
+    categorical: Tensor
+    offsets: Tensor
+
+    def __init__(self, features: Sequence[Feature]) -> None:
+        super().__init__()
+        numbers = [feature for feature in features if feature.categories is None]
+        sizes = [len(feature.categories) + 1 for feature in features if feature.categories is not None]
+        is_number = torch.tensor([feature.categories is None for feature in features])
+        self.standardise = Standardise([f.center for f in numbers], [f.scale for f in numbers], (len(numbers),))
+        self.slots = sum(sizes)
+        self.width = 2 * len(numbers) + self.slots
+        self.register_buffer("numeric", is_number.nonzero()[:, 0], persistent=False)
+        self.register_buffer("categorical", (~is_number).nonzero()[:, 0], persistent=False)
+        self.register_buffer("offsets", torch.tensor([0, *sizes]).cumsum(0)[:-1], persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        numbers = self.standardise(x[:, self.numeric])
+        missing = numbers.isnan()
+        one_hot = torch.zeros(len(x), self.slots, device=x.device)
+        one_hot.scatter_(1, x[:, self.categorical].long() + self.offsets, 1.0)
+        return torch.cat([numbers.masked_fill(missing, 0).float(), missing.float(), one_hot], 1)
+
+
+class Arrange(nn.Module):
+    """Puts a batch in the form that a network takes: as it is, channels last, without channels, or flat."""
+
+    def __init__(self, form: str, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.form, self.dtype = form, dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        if "last" in self.form:
+            x = x.movedim(1, -1)
+        if "flat" in self.form:
+            x = x.flatten(1)
+        if self.form == "squeezed":
+            x = x.squeeze(1)
+        if self.form == "unsqueezed":
+            x = x.unsqueeze(1)
+        return x.to(self.dtype).contiguous()
+
+
+class Scattering(nn.Module):
+    """The wavelet scattering transform, then a group norm without weights. Gradients reach the pixels."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        if len(shape) != 3 or min(shape[1:]) < 8:
+            raise InputError("--arch scatter-linear needs images of at least 8×8 pixels. Use linear.")
+        try:
+            # `kymatio.torch` fails to import beside SciPy 1.17; the 2-D front end alone works.
+            from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
+        except ImportError:
+            raise InputError("--arch scatter-linear needs kymatio. Install it with `pip install kymatio`.") from None
+        self.transform = ScatteringTorch2D(J=2, shape=shape[1:])
+        self.shape = (shape[0] * SCATTERING_CHANNELS, shape[1] // 4, shape[2] // 4)
+        self.chunk = max(1, 2**16 // math.prod(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [self.transform(part.contiguous()).flatten(1, 2) for part in x.split(self.chunk)]
+        return functional.group_norm(torch.cat(parts), 27)

@@ -1,0 +1,70 @@
+"""Proving an engine right on a model before it trains: many ways to get clipping wrong raise no error."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dpaudit.errors import brief
+from dpaudit.training.engines.base import Engine, Unsupported, attach_gradient, summed_loss, trainable_parameters
+
+
+class _NoDropout(TorchFunctionMode):
+    """Two passes can be compared only if they are not random."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **(kwargs or {}))
+
+
+def one_example_gradients(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
+    """Each parameter's gradients, shaped (records, *shape), from autograd on one record at a time."""
+    parameters = trainable_parameters(model)
+    rows = [
+        torch.autograd.grad(summed_loss(model(x[i : i + 1].clone()), y[i : i + 1]), parameters, materialize_grads=True)
+        for i in range(len(x))
+    ]
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def verify(make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tensor, y: Tensor) -> None:
+    """Raise `Unsupported` unless the engine's norms and scaled sum equal those of one-example autograd."""
+    try:
+        try:
+            # Double precision keeps a ReLU or max-pool from tipping differently in the two passes.
+            _compare(make_engine, model, x, y, torch.float64, 1e-6)
+        except RuntimeError:  # The model insists on its own precision.
+            _compare(make_engine, model, x, y, x.dtype, 5e-3)
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"it fails with {type(error).__name__}: {brief(error)}") from None
+
+
+def _compare(
+    make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tensor, y: Tensor, dtype: Any, tolerance: float
+) -> None:
+    model, x = copy.deepcopy(model).to(dtype), x.to(dtype)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in trainable_parameters(model):  # Weights that start at zero would hide the layers before them.
+        parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter)
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    factors = torch.linspace(0.3, 1.0, len(x)).to(x)
+    with _NoDropout():
+        expected = one_example_gradients(model, x, y)
+        attach_gradient(model)
+        engine = make_engine(model)
+        norms = engine.add(x.clone(), y, lambda norms: factors)
+    for name, buffer in model.named_buffers():
+        if name not in buffers or not torch.equal(buffer, buffers[name]):
+            raise Unsupported(f"the buffer {name.removeprefix('0.')!r} learns from the data without noise")
+    true_norms = torch.stack([gradient.reshape(len(x), -1).norm(dim=1) for gradient in expected]).norm(dim=0)
+    slack = tolerance * true_norms.max()
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    for name, parameter, gradients in zip(names, trainable_parameters(model), expected, strict=True):
+        if not (parameter.grad - torch.tensordot(factors, gradients, 1)).norm() <= slack:
+            raise Unsupported(f"its gradient for {name.removeprefix('0.')!r} differs from one-example autograd")
+    if not ((norms - true_norms).abs() <= slack).all():
+        raise Unsupported("its gradient norms differ from one-example autograd")

@@ -1,0 +1,67 @@
+"""Exact clipping in one forward and one backward pass.
+
+Autograd is asked only for the gradient at each layer's output, so it never computes a weight gradient.
+Those come from the layer's input and that output gradient, once every record's norm is known.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from dpaudit.training.engines.base import Scale, Unsupported, summed_loss
+from dpaudit.training.engines.layers import RULES
+from dpaudit.training.engines.pieces import Explicit, Piece
+
+
+class FastEngine:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.trained: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {}
+        for layer in model.modules():
+            own = [(name, p) for name, p in layer.named_parameters(recurse=False) if p.requires_grad]
+            if any(name not in RULES.get(type(layer), ()) for name, _ in own):
+                raise Unsupported(f"it has no rule for the weights of {type(layer).__name__}")
+            if own:
+                self.trained[layer] = own
+        self.calls: list[tuple[nn.Module, Tensor, int, GradientEdge]] = []
+        self.hooks = [layer.register_forward_hook(self._record, prepend=True) for layer in self.trained]
+
+    def _record(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if output.requires_grad:
+            # An edge keeps pointing at this output even if an in-place operation follows, unless it is a view.
+            output = output.clone() if output._is_view() else output
+            self.calls.append((layer, inputs[0].detach(), inputs[0]._version, get_gradient_edge(output)))
+        return output
+
+    def add(self, x: Tensor, y: Tensor, scale: Scale) -> Tensor:
+        self.calls = calls = []
+        loss = summed_loss(self.model(x), y)
+        self.calls = []
+        edges: Any = [call[3] for call in calls]
+        gradients = list(torch.autograd.grad(loss, edges, allow_unused=True))
+        del loss, edges
+        with torch.no_grad():
+            pieces: dict[nn.Parameter, Piece] = {}
+            while calls:  # Popping frees each layer's tensors as soon as they are used.
+                (layer, a, version, _), g = calls.pop(), gradients.pop()
+                if g is None:
+                    continue
+                if len(a) != len(x) or a._version != version:
+                    raise Unsupported("a layer's first axis is not the batch, or its input is changed in place")
+                for name, parameter in self.trained[layer]:
+                    piece = RULES[type(layer)][name](layer, a, g)
+                    if parameter in pieces:  # A weight used twice has one gradient: the sum of both.
+                        piece = Explicit(piece.explicit() + pieces[parameter].explicit())
+                    pieces[parameter] = piece
+            norms = torch.linalg.vector_norm(torch.stack([piece.norms() for piece in pieces.values()]), dim=0)
+            factors = scale(norms)
+            for parameter, piece in pieces.items():
+                assert parameter.grad is not None
+                piece.add_to(parameter.grad, factors)
+        return norms
+
+    def close(self) -> None:
+        for hook in self.hooks:
+            hook.remove()

@@ -1,0 +1,51 @@
+"""The rule for each layer that the fast engine knows: from input and output gradient to pieces."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpaudit.training.engines.convolution import convolution_weight
+from dpaudit.training.engines.pieces import Explicit, Factored, Piece
+
+
+def _linear_weight(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:
+    piece = Factored(a.reshape(len(a), -1, a.shape[-1]), g.reshape(len(g), -1, g.shape[-1]))
+    positions, ins, outs = *piece.inputs.shape[1:], g.shape[-1]
+    return piece if positions == 1 or positions * (ins + outs) < ins * outs / 2 else Explicit(piece.explicit())
+
+
+def _linear_bias(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:
+    return Explicit(g if g.ndim == 2 else g.flatten(1, -2).sum(1))
+
+
+def _channel_sums(values: Tensor) -> Piece:
+    return Explicit(values if values.ndim == 2 else values.sum(tuple(range(2, values.ndim))))
+
+
+def _channel_bias(layer: nn.Module, a: Tensor, g: Tensor) -> Piece:
+    return _channel_sums(g)
+
+
+def _group_norm_weight(layer: nn.GroupNorm, a: Tensor, g: Tensor) -> Piece:
+    return _channel_sums(functional.group_norm(a, layer.num_groups, eps=layer.eps).mul_(g))
+
+
+def _layer_norm_bias(layer: nn.LayerNorm, a: Tensor, g: Tensor) -> Piece:
+    return Explicit(torch.sum(g.reshape(len(g), -1, *layer.normalized_shape), 1))
+
+
+def _layer_norm_weight(layer: nn.LayerNorm, a: Tensor, g: Tensor) -> Piece:
+    return _layer_norm_bias(layer, a, functional.layer_norm(a, layer.normalized_shape, eps=layer.eps).mul_(g))
+
+
+# Looked up by exact type, since a subclass may compute something else.
+RULES: dict[type[nn.Module], dict[str, Callable[[Any, Tensor, Tensor], Piece]]] = {
+    nn.Linear: {"weight": _linear_weight, "bias": _linear_bias},
+    nn.Conv1d: {"weight": convolution_weight, "bias": _channel_bias},
+    nn.Conv2d: {"weight": convolution_weight, "bias": _channel_bias},
+    nn.GroupNorm: {"weight": _group_norm_weight, "bias": _channel_bias},
+    nn.LayerNorm: {"weight": _layer_norm_weight, "bias": _layer_norm_bias},
+}

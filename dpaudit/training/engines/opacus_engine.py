@@ -1,0 +1,81 @@
+"""Per-example gradients from Opacus's hooks. Slower than the fast engine, but it knows more layers."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dpaudit.errors import brief
+from dpaudit.training.engines.base import Scale, Unsupported, summed_loss, trainable_parameters
+
+
+class _OutOfPlace(TorchFunctionMode):
+    """Opacus's hooks crash if a layer's output is changed in place, as in ReLU(inplace=True) and `out += x`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("inplace"):
+            kwargs = kwargs | {"inplace": False}
+        elif func in (Tensor.add_, Tensor.__iadd__) and args[0].requires_grad:
+            func = Tensor.add
+        return func(*args, **kwargs)
+
+
+class OpacusEngine:
+    def __init__(self, model: nn.Module) -> None:
+        from opacus import GradSampleModule
+
+        self.parameters = trainable_parameters(model)
+        layers = [m for m in model.modules() if any(p.requires_grad for p in m.parameters(recurse=False))]
+        # Opacus misreads a convolution's input unless it is contiguous.
+        self.hooks = [m.register_forward_pre_hook(_contiguous) for m in layers if isinstance(m, nn.Conv2d)]
+        try:
+            self.wrapped = GradSampleModule(model, loss_reduction="sum", strict=True)
+        except Exception as error:
+            self._remove_hooks()
+            raise Unsupported(brief(error)) from None
+
+    def add(self, x: Tensor, y: Tensor, scale: Scale) -> Tensor:
+        # Autograd would add the unclipped gradient to `.grad`, so the sums are kept out of its way.
+        sums = [parameter.grad for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Full backward hook")
+                with _OutOfPlace():
+                    logits = self.wrapped(x)
+                summed_loss(logits, y).backward()
+            samples = [_take_samples(parameter, len(x)) for parameter in self.parameters]
+        finally:
+            for parameter, total in zip(self.parameters, sums, strict=True):
+                parameter.grad = total
+        norms = torch.stack([s.reshape(len(x), -1).norm(dim=1) for s in samples if s is not None]).norm(dim=0)
+        factors = scale(norms)
+        for total, sample in zip(sums, samples, strict=True):
+            if sample is not None and total is not None:
+                total += torch.tensordot(factors, sample, 1)
+        return norms
+
+    def _remove_hooks(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+    def close(self) -> None:
+        self._remove_hooks()
+        self.wrapped.to_standard_module()
+
+
+def _take_samples(parameter: Any, records: int) -> Tensor | None:
+    samples, parameter.grad_sample = parameter.grad_sample, None
+    if samples is None and parameter.grad is None:
+        return None  # The parameter is unused.
+    if not isinstance(samples, Tensor) or len(samples) != records:
+        raise Unsupported("a layer's first axis is not the batch, or a weight is used outside its layer")
+    return samples.detach()
+
+
+def _contiguous(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (inputs[0].clone(memory_format=torch.contiguous_format), *inputs[1:])

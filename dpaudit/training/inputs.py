@@ -1,0 +1,52 @@
+"""Feeding rows to a model."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit import progress
+from dpaudit.data.dataset import Rows
+from dpaudit.models.classifier import Classifier
+
+
+class Inputs:
+    """Prepared records by index. Images stay 8-bit until asked for; costly features are computed once."""
+
+    def __init__(self, model: Classifier, rows: Rows, device: torch.device) -> None:
+        self.model, self.rows, self.device = model, rows, device
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @torch.no_grad()
+    def get(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+        y = torch.from_numpy(self.rows.y[indices]).to(self.device)
+        if self.model.is_costly_to_prepare:
+            return torch.from_numpy(self._features()[indices]).to(self.device), y
+        return self._prepare(indices), y
+
+    def sample(self, count: int = 5) -> tuple[Tensor, Tensor]:
+        """A few records from across the rows, for checks."""
+        indices = np.linspace(0, len(self) - 1, count).astype(int)
+        with torch.no_grad():
+            return self._prepare(indices), torch.from_numpy(self.rows.y[indices]).to(self.device)
+
+    def _prepare(self, indices: np.ndarray) -> Tensor:
+        return self.model.prepare(torch.from_numpy(self.rows.x[indices]).to(self.device))
+
+    def _features(self) -> np.ndarray:
+        # Kept with the rows, so that twins, probes and audits of the same preprocessing share them.
+        key = self.model.spec.model_dump_json(include={"arch", "mean", "std", "layout"})
+        if key not in self.rows.features:
+            features = np.empty((len(self), *self.sample(1)[0].shape[1:]), np.float32)
+            with progress.task("Computing features", len(self)) as update:
+                for start in range(0, len(self), 256):
+                    indices = np.arange(start, min(start + 256, len(self)))
+                    features[indices] = self._prepare(indices).cpu().numpy()
+                    update(start + len(indices), "")
+            self.rows.features[key] = features
+        return self.rows.features[key]
+
+    def warm(self) -> None:
+        if self.model.is_costly_to_prepare:
+            self.get(np.arange(1))
