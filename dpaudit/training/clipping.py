@@ -10,4 +10,4 @@ class FlatClipping:
         self.bound = bound
 
     def __call__(self, norms: Tensor) -> Tensor:
-        return self.bound / norms.clamp_min(self.bound)
+        return norms.clamp_min(self.bound).div_(self.bound).reciprocal_()

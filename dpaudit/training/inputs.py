@@ -1,5 +1,7 @@
 """Feeding rows to a model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -50,3 +52,16 @@ class Inputs:
     def warm(self) -> None:
         if self.model.is_costly_to_prepare:
             self.get(np.arange(1))
+
+
+def split_evenly(batch: np.ndarray, chunk: int, multiple: int = 1) -> Iterator[tuple[np.ndarray, int]]:
+    """Chunks of about `chunk` indices, each with the number of repeats that pad it to a `multiple`."""
+    if not len(batch):
+        return
+    multiple = min(multiple, chunk)
+    count = -(-len(batch) // (chunk + chunk // 4))  # A little over is better than one tiny chunk more.
+    size = -(-len(batch) // (count * multiple)) * multiple
+    for start in range(0, len(batch), size):
+        part = batch[start : start + size]
+        padding = -len(part) % multiple
+        yield (np.concatenate([part, part[-1:].repeat(padding)]) if padding else part), padding

@@ -14,9 +14,9 @@ from dpaudit.privacy.plan import Plan
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.clipping import FlatClipping
 from dpaudit.training.devices import torch_seeded
-from dpaudit.training.engines.base import PlainEngine, attach_gradient, trainable_parameters
+from dpaudit.training.engines.base import IGNORED, PlainEngine, attach_gradient, trainable_parameters
 from dpaudit.training.engines.choice import ENGINES, choose_chunk, choose_engine, has_batch_norm
-from dpaudit.training.inputs import Inputs
+from dpaudit.training.inputs import Inputs, split_evenly
 from dpaudit.training.optimizer import Optimizer
 from dpaudit.training.recipe import Recipe
 
@@ -61,6 +61,8 @@ class Trainer:
                 fitting = choose_chunk(self.network, x, holds_gradients=True)
         self.whole_batches = has_batch_norm(self.network)
         self.chunk = len(inputs) if self.whole_batches else compute.chunk_size or fitting
+        convolves = any(isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d) for layer in self.network.modules())
+        self.size_multiple = max(1, min(16, int(self.batch_size) // 32)) if convolves and not self.whole_batches else 1
         self.gradient = attach_gradient(self.network)
         self.noise = np.empty(len(self.gradient) if plan else 0, np.float32)
         self.optimizer = Optimizer(trainable_parameters(self.network), self.gradient, recipe)
@@ -95,8 +97,12 @@ class Trainer:
         self.gradient.zero_()
         if self.whole_batches and len(batch) < 2:  # BatchNorm cannot take one record.
             return
-        for start in range(0, len(batch), self.chunk):
-            self.engine.add(*self.inputs.get(batch[start : start + self.chunk]), self.clipping)
+        # Convolutions are compiled for each new shape, so Poisson batches are padded to a few sizes.
+        for chunk, padding in split_evenly(batch, self.chunk, self.size_multiple):
+            x, y = self.inputs.get(chunk)
+            if padding:
+                y[-padding:] = IGNORED
+            self.engine.add(x, y, self.clipping)
 
     def add_noise(self, std: float) -> None:
         self.randomness.fill_normal(self.noise)

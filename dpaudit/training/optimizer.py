@@ -1,9 +1,17 @@
-"""SGD and Adam on one flat tensor of weights, with an optional moving average."""
+"""SGD and Adam on one flat tensor of weights, with an optional moving average.
+
+These follow torch.optim, which the tests hold them to. Its import alone takes seconds, and its bookkeeping
+would be a fifth of a small model's step.
+"""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
 from dpaudit.training.recipe import Recipe
+
+_ADAM_DECAY, _ADAM_FLOOR = 0.999, 1e-8
 
 
 class Optimizer:
@@ -11,29 +19,33 @@ class Optimizer:
 
     def __init__(self, parameters: list[nn.Parameter], gradient: Tensor, recipe: Recipe) -> None:
         assert recipe.lr is not None
-        self.parameters, self.decay, self.steps = parameters, recipe.average, 0
+        self.parameters, self.gradient, self.recipe, self.lr, self.steps = parameters, gradient, recipe, recipe.lr, 0
         self.weights = torch.empty_like(gradient)
         for parameter in parameters:
             assert parameter.grad is not None
             view = self.weights.as_strided(parameter.shape, parameter.grad.stride(), parameter.grad.storage_offset())
             parameter.data = view.copy_(parameter.detach())
-        self.weights.grad = gradient
+        self.velocity = torch.zeros_like(gradient)
+        self.squares = torch.zeros_like(gradient) if recipe.optimizer == "adam" else None
         self.average = self.weights.clone() if recipe.average else None
-        self.inner: torch.optim.Optimizer
-        if recipe.optimizer == "adam":
-            betas = (recipe.momentum, 0.999)
-            self.inner = torch.optim.Adam([self.weights], recipe.lr, betas, weight_decay=recipe.weight_decay, fused=True)
-        else:
-            self.inner = torch.optim.SGD(
-                [self.weights], recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, fused=True
-            )
 
     def step(self) -> None:
-        self.inner.step()
         self.steps += 1
+        gradient, momentum = self.gradient, self.recipe.momentum
+        if self.recipe.weight_decay:
+            gradient = gradient.add(self.weights, alpha=self.recipe.weight_decay)
+        if self.squares is not None:
+            self.velocity.lerp_(gradient, 1 - momentum)
+            self.squares.lerp_(gradient.square(), 1 - _ADAM_DECAY)
+            spread = self.squares.sqrt().div_(math.sqrt(1 - _ADAM_DECAY**self.steps)).add_(_ADAM_FLOOR)
+            self.weights.addcdiv_(self.velocity, spread, value=-self.lr / (1 - momentum**self.steps))
+        else:
+            if momentum:
+                gradient = torch.add(gradient, self.velocity, alpha=momentum, out=self.velocity)
+            self.weights.sub_(gradient, alpha=self.lr)
         if self.average is not None:
             # The decay starts low, or the random initial weights would linger in a short run.
-            self.average.lerp_(self.weights, 1 - min(self.decay, self.steps / (self.steps + 9)))
+            self.average.lerp_(self.weights, 1 - min(self.recipe.average, self.steps / (self.steps + 9)))
 
     def finish(self) -> None:
         if self.average is not None:

@@ -10,6 +10,9 @@ from torch.nn import functional
 # From each record's gradient norm to the factor that its gradient is multiplied by.
 Scale = Callable[[Tensor], Tensor]
 
+# The label of a row that only pads a chunk. Its loss and gradient are exactly zero.
+IGNORED = -100
+
 
 class Unsupported(Exception):
     """This engine cannot clip this model correctly. The message says why."""
@@ -40,7 +43,7 @@ def attach_gradient(model: nn.Module) -> Tensor:
 
 def summed_loss(logits: Tensor, y: Tensor) -> Tensor:
     """Cross-entropy, summed and unweighted: any mean over the batch would couple its records."""
-    return functional.cross_entropy(logits, y, reduction="sum")
+    return functional.cross_entropy(logits, y, reduction="sum", ignore_index=IGNORED)
 
 
 class PlainEngine:

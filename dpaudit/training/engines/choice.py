@@ -13,7 +13,7 @@ from dpaudit.training.engines.opacus_engine import OpacusEngine
 
 ENGINES: dict[str, Callable[[nn.Module], Engine]] = {"fast": FastEngine, "opacus": OpacusEngine}
 # Numbers held for one chunk. On a CPU, more than this falls out of the cache and runs slower.
-_CHUNK_BUDGET = {"cpu": 2**22, "cuda": 2**27}
+_CHUNK_BUDGET = {"cpu": 2**23, "cuda": 2**27}
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -58,5 +58,5 @@ def choose_chunk(model: nn.Module, x: Tensor, holds_gradients: bool = False) -> 
     per_record = sum(sizes) / len(x) if len(sizes) > 2 else 50 * x[0].numel()
     if holds_gradients:
         per_record += sum(parameter.numel() for parameter in trainable_parameters(model)) / 4
-    fit = _CHUNK_BUDGET.get(x.device.type, 2**22) / per_record
+    fit = _CHUNK_BUDGET.get(x.device.type, 2**23) / per_record
     return int(min(2048, max(4, 2 ** int(fit).bit_length() // 2)))

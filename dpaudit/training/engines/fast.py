@@ -4,6 +4,7 @@ Autograd is asked only for the gradient at each layer's output, so it never comp
 Those come from the layer's input and that output gradient, once every record's norm is known.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -48,14 +49,14 @@ class FastEngine:
                 (layer, a, version, _), g = calls.pop(), gradients.pop()
                 if g is None:
                     continue
-                if len(a) != len(x) or a._version != version:
+                if a.shape[0] != x.shape[0] or a._version != version:
                     raise Unsupported("a layer's first axis is not the batch, or its input is changed in place")
                 for name, parameter in self.trained[layer]:
                     piece = RULES[type(layer)][name](layer, a, g)
                     if parameter in pieces:  # A weight used twice has one gradient: the sum of both.
                         piece = Explicit(piece.explicit() + pieces[parameter].explicit())
                     pieces[parameter] = piece
-            norms = torch.linalg.vector_norm(torch.stack([piece.norms() for piece in pieces.values()]), dim=0)
+            norms = functools.reduce(torch.hypot, [piece.norms() for piece in pieces.values()])
             factors = scale(norms)
             for parameter, piece in pieces.items():
                 assert parameter.grad is not None

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dpaudit.training.engines.convolution import convolution_weight
-from dpaudit.training.engines.pieces import Explicit, Factored, Piece
+from dpaudit.training.engines.pieces import Explicit, Factored, Outer, Piece, is_cheaper_factored
 
 
 def _linear_weight(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:
-    piece = Factored(a.reshape(len(a), -1, a.shape[-1]), g.reshape(len(g), -1, g.shape[-1]))
-    positions, ins, outs = *piece.inputs.shape[1:], g.shape[-1]
-    return piece if positions == 1 or positions * (ins + outs) < ins * outs / 2 else Explicit(piece.explicit())
+    if a.ndim == 2:
+        return Outer(a, g)
+    piece = Factored(a.flatten(1, -2), g.flatten(1, -2))
+    return piece if is_cheaper_factored(piece.inputs.shape[1], a.shape[-1], g.shape[-1]) else Explicit(piece.explicit())
 
 
 def _linear_bias(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:

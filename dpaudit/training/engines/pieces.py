@@ -28,19 +28,39 @@ class Explicit:
     """The gradients, shaped (records, *parameter.shape), in any dense memory order."""
 
     def __init__(self, gradients: Tensor) -> None:
-        self.order = sorted(range(1, gradients.ndim), key=gradients.stride, reverse=True)
-        self.gradients = gradients
-        self.flat = gradients.permute(0, *self.order).reshape(len(gradients), -1)
+        self.gradients = self.flat = gradients
+        if gradients.ndim > 2:
+            self.order = sorted(range(1, gradients.ndim), key=gradients.stride, reverse=True)
+            self.flat = gradients.permute(0, *self.order).reshape(gradients.shape[0], -1)
 
     def norms(self) -> Tensor:
         return torch.linalg.vector_norm(self.flat, dim=1)
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        total = total.permute([axis - 1 for axis in self.order])
-        total += (factors[None] @ self.flat).view(total.shape)
+        if total.ndim == 1:
+            total.addmv_(self.flat.T, factors)
+        else:
+            total = total.permute([axis - 1 for axis in self.order])
+            total += (factors @ self.flat).view(total.shape)
 
     def explicit(self) -> Tensor:
         return self.gradients
+
+
+class Outer:
+    """The outer product of one input row and one output gradient for each record."""
+
+    def __init__(self, inputs: Tensor, gradients: Tensor) -> None:
+        self.inputs, self.gradients = inputs, gradients
+
+    def norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.inputs, dim=1).mul_(torch.linalg.vector_norm(self.gradients, dim=1))
+
+    def add_to(self, total: Tensor, factors: Tensor) -> None:
+        total.addmm_(self.gradients.T * factors, self.inputs)
+
+    def explicit(self) -> Tensor:
+        return self.gradients[:, :, None] * self.inputs[:, None]
 
 
 class Factored:
@@ -50,33 +70,23 @@ class Factored:
         self.inputs, self.gradients = inputs, gradients
 
     def norms(self) -> Tensor:
+        """‖GᵀA‖² is the sum of AAᵀ ⊙ GGᵀ.
+
+        Where positions cancel each other, rounding could leave that sum far below the truth, and the record
+        would be clipped too little. So it is kept above the rounding error of its largest term.
+        """
         a, g = self.inputs, self.gradients
-        if a.shape[1] == 1:
-            return torch.linalg.vector_norm(a, dim=(1, 2)) * torch.linalg.vector_norm(g, dim=(1, 2))
-        return norms_from_grams(gram(a), gram(g))
+        terms = torch.bmm(a, a.mT).mul_(torch.bmm(g, g.mT)).flatten(1)
+        floor = terms.amax(1).mul_(1000 * a.shape[1] * torch.finfo(a.dtype).eps)
+        return terms.sum(1).clamp_min_(floor).sqrt_()
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        a, g = self.inputs, self.gradients
-        if a.shape[2] < g.shape[2]:
-            a = a * factors[:, None, None]
-        else:
-            g = g * factors[:, None, None]
-        total.addmm_(g.flatten(0, 1).T, a.flatten(0, 1))
+        total.addmm_((self.gradients * factors.view(-1, 1, 1)).flatten(0, 1).T, self.inputs.flatten(0, 1))
 
     def explicit(self) -> Tensor:
         return torch.bmm(self.gradients.mT, self.inputs)
 
 
-def gram(rows: Tensor) -> Tensor:
-    return torch.bmm(rows, rows.mT)
-
-
-def norms_from_grams(inputs: Tensor, gradients: Tensor) -> Tensor:
-    """‖GᵀA‖ from AAᵀ and GGᵀ.
-
-    Where positions cancel each other, rounding could leave the sum far below the truth, and the record
-    would be clipped too little. So the result is kept above the rounding error of its diagonal terms.
-    """
-    products = inputs.mul_(gradients)
-    floor = products.diagonal(dim1=1, dim2=2).sum(1) * (1000 * torch.finfo(products.dtype).eps)
-    return torch.maximum(products.sum((1, 2)), floor).sqrt()
+def is_cheaper_factored(positions: int, ins: int, outs: int) -> bool:
+    """Whether two Gram matrices cost less than writing out each record's gradient and reading it twice."""
+    return positions == 1 or positions * (ins + outs) < 0.65 * ins * outs

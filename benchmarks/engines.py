@@ -1,0 +1,189 @@
+"""Time and peak memory of one training step: the fast engine, Opacus's four modes, and no privacy.
+
+    python benchmarks/engines.py [--models cnn mlp] [--rounds 7] [--no-memory]
+
+Every step covers the forward and backward pass, clipping, noise and the update, on a batch of fixed size.
+Rounds are interleaved and the median is reported. Opacus gets its best of three chunk sizes, and
+shares the allocator setting that dpaudit makes. Memory is
+the growth in resident size over the steps, in a fresh process for each case (Linux only).
+"""
+
+import argparse
+import functools
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpaudit.data.dataset import Layout, Rows
+from dpaudit.models.classifier import ModelSpec, build_classifier
+from dpaudit.privacy.plan import Plan
+from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.devices import find_device
+from dpaudit.training.inputs import Inputs
+from dpaudit.training.loop import Compute, Trainer
+from dpaudit.training.recipe import Recipe
+
+# Architecture: input shape, classes, batch size.
+MODELS = {
+    "cnn": ((1, 28, 28), 10, 512),
+    "mlp": ((1, 28, 28), 10, 512),
+    "deep-cnn": ((3, 32, 32), 10, 256),
+    "two-layer-cnn": ((2, 100), 2, 128),
+}
+OPACUS_MODES = ("hooks", "functorch", "ew", "ghost")
+LR = 1e-4
+
+
+def setup(arch, scale=1):
+    shape, classes, batch = MODELS[arch]
+    layout = Layout(kind="image" if len(shape) == 3 else "patches", shape=shape, classes=list("0123456789")[:classes])
+    rng = np.random.default_rng(0)
+    rows = Rows(rng.random((batch * scale, *shape), np.float32), rng.integers(classes, size=batch * scale))
+    torch.manual_seed(0)
+    return build_classifier(ModelSpec(arch=arch, layout=layout)), rows
+
+
+def dpaudit_step(arch, private, scale=1, chunk=None):
+    """The product's own step, sampling and batching included. A rate of 1 fixes the batch size."""
+    model, rows = setup(arch, scale)
+    plan = Plan(records=len(rows), sample_rate=1, steps=1, noise_multiplier=1, max_grad_norm=1, delta=1e-5)
+    recipe = Recipe(steps=1, batch_size=len(rows), lr=LR, momentum=0.9, optimizer="sgd")
+    cpu = find_device("cpu")
+    compute = Compute(cpu, "fast", chunk)
+    return Trainer(model, Inputs(model, rows, cpu), recipe, plan if private else None, Randomness(0), compute).step
+
+
+def stock_parts(arch):
+    # Opacus's convolution gradients are wrong in the channels-last layout.
+    model, rows = setup(arch)
+    net = model.net.to(memory_format=torch.contiguous_format)
+    return net, torch.optim.SGD(net.parameters(), LR, 0.9), torch.tensor(rows.x), torch.tensor(rows.y)
+
+
+def stock_step(arch):
+    net, optimizer, x, y = stock_parts(arch)
+
+    def step():
+        batch = torch.randperm(len(x))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()
+        optimizer.step()
+
+    return step
+
+
+def opacus_step(arch, mode, chunks=1):
+    from opacus import PrivacyEngine
+
+    net, optimizer, x, y = stock_parts(arch)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=len(x))
+    criterion = nn.CrossEntropyLoss()
+    net, optimizer, *rest = PrivacyEngine().make_private(
+        module=net,
+        optimizer=optimizer,
+        criterion=criterion,
+        data_loader=loader,
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        grad_sample_mode=mode,
+    )
+    criterion = rest[0] if mode == "ghost" else criterion
+
+    def step():
+        for index, batch in enumerate(torch.randperm(len(x)).chunk(chunks)):
+            optimizer.signal_skip_step(index < chunks - 1)  # What BatchMemoryManager does.
+            optimizer.zero_grad()
+            criterion(net(x[batch]), y[batch]).backward()
+            optimizer.step()
+
+    return step
+
+
+def cases(arch):
+    found = {
+        "fast": functools.partial(dpaudit_step, arch, True),
+        "tuned": functools.partial(dpaudit_step, arch, False),
+        "stock": functools.partial(stock_step, arch),
+    }
+    for mode in OPACUS_MODES:
+        for chunks in (1, 4, 8):
+            found[f"{mode}/{chunks}"] = functools.partial(opacus_step, arch, mode, chunks)
+    return found
+
+
+def time_steps(steps, rounds):
+    """The median milliseconds of each step."""
+    repeats, times = {}, {name: [] for name in steps}
+    for name, step in steps.items():
+        step()
+        start = time.perf_counter()
+        step()
+        repeats[name] = max(1, int(0.15 / (time.perf_counter() - start)))
+    for _ in range(rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(repeats[name]):
+                step()
+            times[name].append(1000 * (time.perf_counter() - start) / repeats[name])
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def print_own_peak(arch, name):
+    def kilobytes(field):
+        return next(int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith(field))
+
+    # A tiny step first, so that library code paged in on first use is not counted for any case.
+    make = functools.partial(dpaudit_step, arch, True, 10) if name == "fast×10" else cases(arch)[name]
+    real = MODELS[arch]
+    MODELS[arch] = (*real[:2], 8)
+    (cases(arch)["fast"] if name == "fast×10" else make)()()
+    MODELS[arch] = real
+    step = make()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kilobytes("VmRSS")
+    for _ in range(3):
+        step()
+    print((kilobytes("VmHWM") - before) / 1024)
+
+
+def peak(arch, name):
+    command = [sys.executable, __file__, "--peak-of", arch, name]
+    return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--peak-of", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    if arguments.peak_of:
+        return print_own_peak(*arguments.peak_of)
+    speedups = []
+    for arch in arguments.models:
+        times = time_steps({name: make() for name, make in cases(arch).items()}, arguments.rounds)
+        best = [min((name for name in times if name.startswith(mode)), key=times.get) for mode in OPACUS_MODES]
+        speedups.append(min(times[name] for name in best) / times["fast"])
+        print(f"{arch}: " + ", ".join(f"{name} {times[name]:.2f} ms" for name in ["fast", *best, "stock", "tuned"]))
+        print(
+            f"  {speedups[-1]:.2f}× the best Opacus mode; {times['fast'] / times['stock']:.2f}× the stock and "
+            f"{times['fast'] / times['tuned']:.2f}× the tuned non-private time",
+            flush=True,
+        )
+        if not arguments.no_memory:
+            names = ["fast", "fast×10", *(f"{mode}/1" for mode in OPACUS_MODES), "stock", "tuned"]
+            print("  peak MB: " + ", ".join(f"{name} {peak(arch, name):.1f}" for name in names), flush=True)
+    print(f"Geometric mean speed-up: {statistics.geometric_mean(speedups):.2f}×")
+
+
+if __name__ == "__main__":
+    main()
