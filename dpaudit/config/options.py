@@ -204,6 +204,15 @@ class PretrainOptions(Options):
     )
 
 
+class AuditOptions(Options):
+    """Audit"""
+
+    skip: Annotated[list[Literal["twin", "fnr", "attack"]], CommaListed] = option(
+        [], "SECTION", "Leave out twin, fnr or attack. Repeats."
+    )
+    against: PathText | None = option(None, "REPORT", "An earlier JSON report; a regression from it fails.")
+
+
 class GateOptions(Options):
     """Gate"""
 
@@ -213,7 +222,6 @@ class GateOptions(Options):
     min_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_accuracy.")
     max_gap: Share | None = option(None, "SHARE", "Short for max_class_gap and, with groups, max_group_gap.")
     min_robust_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_robust_accuracy.")
-    against: PathText | None = option(None, "REPORT", "An earlier JSON report; a regression from it fails.")
 
 
 class RunOptions(Options):
@@ -241,6 +249,7 @@ class Settings(
     PredictionOptions,
     AttackOptions,
     PretrainOptions,
+    AuditOptions,
     GateOptions,
     RunOptions,
 ):

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpaudit.config import DataOptions
 from dpaudit.data.assemble import assemble, load_source
-from dpaudit.data.dataset import Dataset, Layout
+from dpaudit.data.dataset import Dataset, Layout, Source
 from dpaudit.data.sources import is_builtin
 from dpaudit.errors import InputError
 
@@ -53,8 +53,12 @@ def fingerprint(dataset: Dataset) -> str:
     return _digest(dataset.train.hashes(), dataset.test.hashes())
 
 
-def reload(provenance: Provenance, layout: Layout, asked: DataOptions) -> tuple[Dataset, bool]:
+def reload(
+    provenance: Provenance, layout: Layout, asked: DataOptions, source: Source | None = None
+) -> tuple[Dataset, bool]:
     """The data to audit a model on, and whether its training rows are the ones the model saw."""
+    if source is not None:
+        return _other_data(assemble(source, asked, layout, split=False), provenance)
     stored = provenance.options
     given = {name: getattr(asked, name) for name in asked.model_fields_set & set(DataOptions.model_fields)}
     if "group" in given:
@@ -84,17 +88,27 @@ def reload(provenance: Provenance, layout: Layout, asked: DataOptions) -> tuple[
     if "data" not in given and len(dataset.train):
         seen = np.flatnonzero(np.isin(dataset.train.hashes(), provenance.train_hashes))
         dataset = replace(dataset, train=dataset.train.take(seen))
+    return _other_data(dataset, provenance)
+
+
+def _other_data(dataset: Dataset, provenance: Provenance) -> tuple[Dataset, bool]:
     same = np.array_equal(np.unique(dataset.train.hashes()), provenance.train_hashes)
     return without_training_rows(dataset, provenance), same
+
+
+def explained_by_chance(seen: np.ndarray, provenance: Provenance) -> bool:
+    """Whether these rows equal training rows no more often than the held-out rows did."""
+    rate = provenance.duplicate_rate
+    return bool(seen.sum() <= len(seen) * rate + 3 * np.sqrt(len(seen) * rate * (1 - rate)))
 
 
 def without_training_rows(dataset: Dataset, provenance: Provenance) -> Dataset:
     """Leave out test rows that the model trained on, unless chance duplicates explain them."""
     seen = np.isin(dataset.test.hashes(), provenance.train_hashes)
-    count, rate = int(seen.sum()), provenance.duplicate_rate
+    count = int(seen.sum())
     if not count:
         return dataset
-    if count <= len(seen) * rate + 3 * np.sqrt(len(seen) * rate * (1 - rate)):
+    if explained_by_chance(seen, provenance):
         return dataset.warn(f"{count:,} test rows equal a training row, no more than in the held-out split.")
     if seen.all():
         raise InputError("The model was trained on every one of these rows. Pass data that it has not seen.")

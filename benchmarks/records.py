@@ -1,0 +1,41 @@
+"""Test accuracy of a sample config over seeds 0, 1 and 2.
+
+    python benchmarks/records.py sample_configs/mnist-cnn.yaml --data FOLDER [KEY=VALUE ...]
+"""
+
+import argparse
+
+import numpy as np
+
+from dpaudit.config import build_settings
+from dpaudit.data.assemble import load_dataset
+from dpaudit.evaluation.predict import predict
+from dpaudit.training.devices import find_device
+from dpaudit.training.run import train_model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--data")
+    arguments = parser.parse_intermixed_args()
+    flags = {"data": arguments.data} | dict(item.split("=", 1) for item in arguments.overrides)
+    settings = build_settings(flags, arguments.config)
+    dataset = load_dataset(settings)
+    accuracies = []
+    for seed in range(3):
+        trained = train_model(dataset, settings.replace(seed=seed))
+        examples = predict(trained.model, dataset.test, find_device(settings.device))
+        accuracies.append(100 * examples.correct.mean())
+        by_class = [f"{100 * examples.correct[examples.label == c].mean():.1f}" for c in range(len(examples.classes))]
+        print(
+            f"seed {seed}: {accuracies[-1]:.2f}% at ε = {trained.privacy.epsilon:.2f} in {trained.seconds:.0f} s; "
+            f"by class {' '.join(by_class)}",
+            flush=True,
+        )
+    print(f"{arguments.config}: mean {np.mean(accuracies):.2f}%")
+
+
+if __name__ == "__main__":
+    main()

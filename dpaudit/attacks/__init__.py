@@ -1,0 +1,1 @@
+"""Adversarial attacks: adapt a model to torchattacks, run, and verify. Nothing else imports torchattacks."""

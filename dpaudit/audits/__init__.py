@@ -1,0 +1,1 @@
+"""One module for each question. Audits return frozen records and never print."""

@@ -1,0 +1,34 @@
+"""Whose features drown in the noise? The records; `fnr_measure` computes them."""
+
+from typing import Literal
+
+from dpaudit.audits.results import Result
+from dpaudit.evaluation.slices import Keyed
+from dpaudit.record import Interval, Record
+
+
+class Signal(Keyed):
+    """fnr = feature_norm / sigma_n, and effective_fnr = share × clip_factor × fnr."""
+
+    n: int
+    share: float
+    feature_norm: float | None
+    fnr: float | None
+    ci: Interval | None
+    clip_factor: float | None
+    effective_fnr: float | None
+    reason: str | None = None
+
+
+class Fnr(Record):
+    """Both lists run from the weakest effective ratio up."""
+
+    sigma_n: float
+    noise_multiplier: float
+    feature: str  # How the feature was estimated.
+    by_class: list[Signal]
+    by_cell: list[Signal]
+
+
+class FnrResult(Fnr, Result):
+    command: Literal["fnr"] = "fnr"

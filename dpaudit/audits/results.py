@@ -1,0 +1,41 @@
+"""What every result has in common."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dpaudit.privacy.plan import Privacy
+from dpaudit.record import Interval, Record
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
+
+class Check(Record):
+    rule: str
+    limit: float
+    value: float | None
+    ci: Interval | None
+    verdict: Verdict
+    subject: str | None = None  # The slice or radius that the value belongs to.
+    reason: str | None = None
+
+
+class Result(Record):
+    schema_version: Literal[1] = 1
+    command: str
+    warnings: list[str]
+    privacy: Privacy
+    setup: dict[str, str] = Field(default_factory=dict)  # What was audited and how, for readers.
+    checks: list[Check] = Field(default_factory=list)
+
+    @property
+    def gate(self) -> Verdict | None:
+        """The worst verdict of all checks, or None without any."""
+        verdicts = {check.verdict for check in self.checks}
+        order: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+        return next((verdict for verdict in order if verdict in verdicts), None)
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.gate]

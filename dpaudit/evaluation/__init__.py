@@ -1,0 +1,1 @@
+"""Model and data to a per-example table, and that table to slices. Only `predict` imports torch."""

@@ -1,0 +1,29 @@
+"""Running a model over rows."""
+
+import numpy as np
+import torch
+
+from dpaudit.data.dataset import Rows
+from dpaudit.errors import InputError
+from dpaudit.evaluation.examples import Examples
+from dpaudit.models.classifier import Classifier
+from dpaudit.models.probing import set_eval
+from dpaudit.training.engines.choice import choose_chunk
+from dpaudit.training.inputs import Inputs
+
+
+@torch.no_grad()
+def predict(model: Classifier, rows: Rows, device: torch.device) -> Examples:
+    """Score every row in evaluation mode."""
+    set_eval(model.to(device))
+    network, inputs = model.trainable(), Inputs(model, rows, device)
+    chunk = choose_chunk(network, inputs.sample()[0])
+    parts = []
+    for start in range(0, len(rows), chunk):
+        indices = np.arange(start, min(start + chunk, len(rows)))
+        logits = network(inputs.get(indices)[0]).double().cpu().numpy()
+        if not np.isfinite(logits).all():
+            row = start + int(np.isfinite(logits).all(1).argmin())
+            raise InputError(f"The model returns NaN or infinity for row {row}. Check its weights and input scale.")
+        parts.append(Examples.from_logits(logits, Rows(logits, rows.y[indices]), model.spec.layout.classes))
+    return Examples.join(parts, rows)
