@@ -14,10 +14,11 @@ from dpaudit.data.column import Column
 from dpaudit.data.dataset import Dataset, Source
 from dpaudit.data.provenance import reload
 from dpaudit.errors import InputError, listing
+from dpaudit.files import check_outputs
 from dpaudit.models.classifier import ModelSpec, build_classifier
 from dpaudit.models.factory import call_factory, is_factory
 from dpaudit.models.model_files import ModelFile, load_weights, open_model_file
-from dpaudit.models.probing import wrap_network
+from dpaudit.models.probing import plain_copy, wrap_network
 from dpaudit.privacy.accounting import spent
 from dpaudit.privacy.plan import AUDIT_CAVEAT, Privacy
 from dpaudit.training.checkpoint import Stored, is_ours, restore
@@ -40,6 +41,13 @@ def open_subject(path: str, settings: Settings, source: Source | None = None) ->
     return foreign_subject(path, net, source or _named_source(settings, path), settings, history)
 
 
+def module_subject(module: nn.Module, settings: Settings, source: Source | None, history: Any) -> Subject:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module or a path; got {type(module).__name__}.")
+    name = type(module).__name__
+    return foreign_subject(name, plain_copy(module), source or _named_source(settings, name), settings, history)
+
+
 def _named_source(settings: Settings, path: str, layout: Any = None) -> Source:
     if settings.given("data"):
         return load_source(settings, layout)
@@ -57,6 +65,8 @@ def stored_subject(name: str, stored: Stored, settings: Settings, source: Source
     ):
         warnings.append("--mean, --std and --outputs were not used: a dpaudit model holds its own preprocessing.")
     if stored.provenance:
+        origin = stored.provenance.options
+        check_outputs(settings.report, filter(None, (origin.data, origin.test_data, origin.metadata)))
         dataset, is_training_data = reload(stored.provenance, layout, settings, source)
         if not is_training_data:  # A twin trained on other rows would not be a twin.
             dataset = replace(dataset, train=dataset.train.take(np.arange(0)))
@@ -70,7 +80,7 @@ def stored_subject(name: str, stored: Stored, settings: Settings, source: Source
 
 def foreign_network(file: ModelFile, path: str, settings: Settings) -> nn.Module:
     if file.module is not None:
-        return file.module
+        return plain_copy(file.module) if type(file.module).__module__.startswith("opacus") else file.module
     if not settings.arch or not is_factory(settings.arch):
         raise InputError(f"{path} holds weights but no architecture. Pass --arch file.py:factory to build it.")
     with torch_seeded(0):

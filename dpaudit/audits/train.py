@@ -28,6 +28,16 @@ class Training(Record):
 
 class TrainResult(Training, Result):
     command: Literal["train"] = "train"
+    _model: nn.Module
+
+    @property
+    def model(self) -> nn.Module:
+        """The trained classifier. It takes records in the data's own units, and returns logits."""
+        return self._model
+
+    def holding(self, model: nn.Module) -> "TrainResult":
+        self._model = model
+        return self
 
 
 def train_subject(dataset: Dataset, settings: Settings, net: nn.Module | None = None) -> tuple[Subject, Training]:

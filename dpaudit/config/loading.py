@@ -7,12 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dpaudit.config.options import RIVALS, Settings, SyntheticOptions
+from dpaudit.config.options import INPUT_PATHS, RIVALS, Settings, SyntheticOptions
 from dpaudit.config.yaml_file import read_mapping
 from dpaudit.errors import InputError, suggest
 
-# Options that name something to read.
-INPUT_PATHS = ("data", "test_data", "metadata", "public_data", "baseline", "predictions", "policy", "against")
 
 
 def build_settings(flags: Mapping[str, Any], config: str | Path | None = None) -> Settings:
@@ -20,10 +18,12 @@ def build_settings(flags: Mapping[str, Any], config: str | Path | None = None) -
     given = {name: value for name, value in flags.items() if value is not None}
     stored = _read_config(Path(config), given) if config is not None else {}
     try:
-        return Settings.model_validate(stored | given)
+        settings = Settings.model_validate(stored | given)
     except ValidationError as error:
         problems = [_explain(problem, given, config) for problem in error.errors()]
         raise InputError(" ".join(dict.fromkeys(problems))) from None
+    settings._flags = frozenset(given)
+    return settings
 
 
 def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:

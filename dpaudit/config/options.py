@@ -26,6 +26,8 @@ from dpaudit.config.values import (
 
 # Options that exclude each other. One given as a flag replaces any of its rivals in the config.
 RIVALS = (("sigma", "epsilon", "no_privacy"), ("epochs", "steps"), ("twin", "baseline"))
+# Options that name something to read.
+INPUT_PATHS = ("data", "test_data", "metadata", "public_data", "baseline", "predictions", "policy", "against")
 
 
 def option(default: Any, metavar: str | None, help: str) -> Any:
@@ -204,6 +206,13 @@ class PretrainOptions(Options):
     )
 
 
+class ExecutorOptions(Options):
+    """Parallel runs"""
+
+    workers: Annotated[Count, Field(le=256)] = option(1, "N", "Local processes, which share the cores.")
+    scheduler: Text | None = option(None, "ADDRESS", "A Dask scheduler whose workers do the runs.")
+
+
 class AuditOptions(Options):
     """Audit"""
 
@@ -249,11 +258,14 @@ class Settings(
     PredictionOptions,
     AttackOptions,
     PretrainOptions,
+    ExecutorOptions,
     AuditOptions,
     GateOptions,
     RunOptions,
 ):
     """All options of all commands, so that one config file can serve a whole pipeline."""
+
+    _flags: frozenset[str] = frozenset()
 
     @model_validator(mode="after")
     def _refuse_rivals(self) -> Self:
@@ -266,6 +278,18 @@ class Settings(
     def given(self, *names: str) -> bool:
         """Whether the user set any of these options."""
         return not self.model_fields_set.isdisjoint(names)
+
+    @property
+    def flags(self) -> frozenset[str]:
+        """The options given for this very call, as opposed to a config that many commands share."""
+        return self._flags
+
+    def inputs_read(self) -> list[str]:
+        paths = [getattr(self, name) for name in INPUT_PATHS] + [(self.arch or "").rpartition(":")[0]]
+        return [path for path in paths if path]
+
+    def outputs_written(self, saves: bool) -> list[str]:
+        return [*self.report, *(path for path in (self.out, self.release) if path and saves)]
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

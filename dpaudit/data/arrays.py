@@ -63,8 +63,8 @@ def _check_sizes(path: Path) -> None:
                 raise zlib.error(f"{entry.filename} is cut short")
 
 
-def array_source(main: Part, test: Part | None, notes: list[str]) -> Source:
-    x = main.features
+def array_source(main: Part, test: Part | None, notes: list[str], like: Part | None = None) -> Source:
+    x = (like or main).features
     assert isinstance(x, np.ndarray)
     channels_last = x.ndim == 4 and x.shape[1] > 1 and x.strides[1] < x.strides[3]
     return Source("image" if x.ndim == 4 else "array", main, test, notes, channels_last=channels_last)

@@ -1,6 +1,7 @@
 """Finding out what someone else's network takes and returns."""
 
 import contextlib
+import copy
 
 import numpy as np
 import torch
@@ -9,11 +10,36 @@ from torch import Tensor, nn
 from dpaudit.errors import InputError, brief
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 
+_OPACUS_STATE = {"autograd_grad_sample_hooks", "ft_compute_sample_grad"}
+
 
 def set_eval(model: nn.Module) -> None:
     """Evaluation mode. An exported program was fixed in one mode, and raises if asked to change."""
     with contextlib.suppress(NotImplementedError):
         model.eval()
+
+
+def plain_copy(module: nn.Module) -> nn.Module:
+    """A copy on the CPU, without Opacus's wrapper and hooks, which would break input gradients."""
+    while type(module).__module__.startswith("opacus") and hasattr(module, "_module"):
+        module = module.get_submodule("_module")
+    # Opacus's hooks belong to its wrapper. Copying them would copy that too, so they are mapped to nothing.
+    tables = [table for layer in module.modules() for table in (layer._forward_hooks, layer._backward_hooks)]
+    memo = {
+        id(table): type(table)()
+        for table in tables
+        if any("opacus" in getattr(getattr(hook, "func", hook), "__module__", "") for hook in table.values())
+    }
+    for layer in module.modules():
+        memo |= {id(held): [] for name, held in vars(layer).items() if name in _OPACUS_STATE}
+    try:
+        clone = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise InputError(f"The model cannot be copied ({brief(error)}). Save it, and pass the file.") from None
+    for layer in clone.modules():
+        for name in _OPACUS_STATE & vars(layer).keys():
+            delattr(layer, name)
+    return clone.cpu()
 
 
 def wrap_network(

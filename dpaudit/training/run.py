@@ -12,7 +12,7 @@ from dpaudit.errors import InputError
 from dpaudit.models.architectures import DEFAULT_ARCHITECTURE
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 from dpaudit.models.factory import call_factory, is_factory
-from dpaudit.models.probing import wrap_network
+from dpaudit.models.probing import plain_copy, wrap_network
 from dpaudit.privacy.accounting import account
 from dpaudit.privacy.plan import SEED_CAVEAT, Privacy
 from dpaudit.privacy.randomness import Randomness
@@ -50,7 +50,7 @@ def new_model(dataset: Dataset, settings: Settings, notes: list[str], net: nn.Mo
     with torch_seeded(Randomness(settings.seed).torch_seed):
         if net is None and not is_factory(arch):
             return build_classifier(spec)
-        net = call_factory(arch) if net is None else copy.deepcopy(net)
+        net = call_factory(arch) if net is None else plain_copy(net)
         model, outputs = wrap_network(net, spec, dataset.train.x, settings.outputs, False, notes)
     if outputs != len(layout.classes):
         raise InputError(f"The model scores {outputs} classes, but the data has {len(layout.classes)}. Check --arch.")

@@ -1,0 +1,83 @@
+"""Each command's help and options."""
+
+from dataclasses import dataclass
+
+from dpaudit.config import options as o
+
+CORE, MORE = "Train and audit", "Go further"
+
+
+def fields(*groups: type[o.Options] | str) -> tuple[str, ...]:
+    names = [name for group in groups for name in ([group] if isinstance(group, str) else group.model_fields)]
+    return tuple(dict.fromkeys(names))
+
+
+@dataclass(frozen=True)
+class Command:
+    """Runs the function of its name in `dpaudit.audits.commands`."""
+
+    name: str
+    question: str
+    example: str
+    options: tuple[str, ...]
+    argument: str | None = None  # As help shows it: optional in brackets.
+    panel: str = CORE
+
+
+_ALWAYS = ("policy", "point_estimates", "max_epsilon", o.RunOptions)
+_JUDGED = ("min_accuracy", "max_gap", *_ALWAYS)
+_TRAINING = (o.DataOptions, o.ModelOptions, o.PrivacyOptions, o.RecipeOptions)
+_LOADING = (o.DataOptions, "arch", "mean", "std", "outputs", "trust", "delta")
+_TWIN = (o.BaselineOptions, "epochs", "steps", "batch_size")
+
+COMMANDS = (
+    Command(
+        "train",
+        "Train with DP-SGD; what ε was spent?",
+        "train --data adult.csv --label Salary --group sex --epsilon 1",
+        fields(*_TRAINING, o.SaveOptions, *_JUDGED),
+    ),
+    Command(
+        "disparity",
+        "Which classes and groups are served worse, and how much of that is due to privacy?",
+        "disparity model.pt --twin",
+        fields(*_LOADING, *_TWIN, o.DisparityOptions, o.PredictionOptions, *_JUDGED),
+        "[MODEL]",
+    ),
+    Command(
+        "fnr",
+        "Feature-to-noise ratio: whose features drown in the noise? Without a model, before training.",
+        "fnr --data digits --epsilon 1",
+        fields(*_TRAINING, *_ALWAYS),
+        "[MODEL]",
+    ),
+    Command(
+        "attack",
+        "How much accuracy survives an adversary, and for whom?",
+        "attack model.pt --radius 2/255 --radius 8/255",
+        fields(o.AttackOptions, *_LOADING, *_TWIN, "min_robust_accuracy", *_JUDGED),
+        "MODEL",
+    ),
+    Command(
+        "compare-pretrain",
+        "Does public pre-training help or hurt at equal ε, as the data shifts?",
+        "compare-pretrain --data digits --shift 0 --shift 90",
+        fields(o.PretrainOptions, *_TRAINING, o.ExecutorOptions, *_ALWAYS),
+    ),
+    Command(
+        "audit",
+        "All that applies, in one report, judged against a policy. Without a model, trains one first.",
+        "audit model.pt --policy policy.yaml --report report.html",
+        fields(
+            o.AuditOptions,
+            *_TRAINING,
+            o.SaveOptions,
+            o.BaselineOptions,
+            o.DisparityOptions,
+            o.AttackOptions,
+            o.GateOptions,
+            *_ALWAYS,
+        ),
+        "[MODEL]",
+    ),
+)

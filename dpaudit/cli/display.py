@@ -1,0 +1,70 @@
+"""Progress and messages, which go to stderr."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from dpaudit.progress import Update
+
+_LOG_SECONDS = 15
+
+
+def say(kind: str, message: str) -> None:
+    """One unwrapped line, so that logs can be searched."""
+    from dpaudit.report.blocks import printable
+
+    if sys.stderr is not None:
+        print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+class ProgressDisplay:
+    """Bars on a terminal; elsewhere a line now and then, so that a CI log shows life."""
+
+    def __init__(self) -> None:
+        self.console = Console(stderr=True)
+        self.bars: Progress | None = None
+
+    @contextmanager
+    def __call__(self, title: str, total: int) -> Iterator[Update]:
+        with self._bar(title, total) if self.console.is_terminal else self._log(title, total) as update:
+            yield update
+
+    @contextmanager
+    def _bar(self, title: str, total: int) -> Iterator[Update]:
+        outer = self.bars
+        self.bars = bars = outer or Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        task = bars.add_task(title, total=total, status="")
+        bars.start()
+        try:
+            yield lambda done, status: bars.update(task, completed=done, status=status)
+        finally:
+            bars.remove_task(task)
+            if outer is None:
+                bars.stop()
+                self.bars = None
+
+    @contextmanager
+    def _log(self, title: str, total: int) -> Iterator[Update]:
+        last = time.monotonic()
+
+        def update(done: int, status: str) -> None:
+            nonlocal last
+            if time.monotonic() - last > _LOG_SECONDS:
+                last = time.monotonic()
+                say(title, f"{done / total:.0%} {status}".strip())
+
+        yield update

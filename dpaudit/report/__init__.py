@@ -1,0 +1,1 @@
+"""A result as a terminal table, JSON, Markdown, HTML, JUnit, CSV or plot."""

@@ -1,0 +1,105 @@
+"""The few things that a report is made of. Views build them; each text format renders them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context
+from typing import Any
+
+from dpaudit.record import Interval
+
+# Control characters could drive a terminal, and direction marks could disguise a name.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    style: str = "plain"  # Or: strong, quiet, pass, fail, inconclusive.
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: list[str]
+    style: str = "plain"
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `labels` columns hold words and the rest numbers.
+
+    `urgency` orders the rows, most urgent first, for when there are too many to show.
+    """
+
+    headers: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    marked: int | None = None
+    mark: str = "worst"
+    urgency: list[int] = field(default_factory=list)
+
+    def shown(self, limit: int) -> tuple[list[tuple[list[str], bool]], str | None]:
+        """Rows with whether each is marked, and a note on those left out."""
+        order = list(range(len(self.rows)))
+        note = None
+        if len(order) > limit:
+            which = "worst" if self.urgency else "first"
+            note = f"The {which} {limit} of {len(order):,} rows are shown; JSON and CSV reports hold them all."
+            order = (self.urgency or order)[:limit]
+        return [(self.rows[index], index == self.marked) for index in order], note
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`draw` takes matplotlib axes. Only picture formats call it."""
+
+    caption: str
+    draw: Callable[[Any], None]
+    height: float = 3.0
+
+
+@dataclass(frozen=True)
+class PageOnly:
+    """Blocks for readers of a saved report, which a terminal leaves out."""
+
+    blocks: list["Block"]
+
+
+Block = Heading | Text | Bullets | Table | Plot | PageOnly
+
+
+def on_page(blocks: list[Block]) -> list[Block]:
+    return [inner for block in blocks for inner in (on_page(block.blocks) if isinstance(block, PageOnly) else [block])]
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def percent(value: float | None) -> str:
+    return "–" if value is None else f"{100 * value:.1f}%"
+
+
+def signed_points(value: float | None) -> str:
+    return "–" if value is None else f"{round(100 * value, 1) + 0:+.1f}"
+
+
+def span(ci: Interval | None) -> str:
+    """An interval of fractions, in points."""
+    return "–" if ci is None else f"{100 * ci[0]:.1f} to {100 * ci[1]:.1f}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def rounded_up(epsilon: float) -> str:
+    """ε to three figures, never below the truth."""
+    return f"{float(Context(3, ROUND_CEILING).create_decimal(f'{epsilon:.12g}')):g}"

@@ -1,0 +1,92 @@
+"""Each plot, as a function that draws on matplotlib axes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dpaudit.audits.rules import single_groups
+from dpaudit.report.blocks import printable
+
+if TYPE_CHECKING:
+    from dpaudit.audits.fnr import Signal
+    from dpaudit.audits.pretrain import AtShift
+    from dpaudit.audits.robustness import Robustness
+    from dpaudit.evaluation.slices import Slice
+
+BLUE, RED, GREY = "#1f5fa8", "#c2410c", "#6b7280"
+
+
+def short(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= 28 else name[:27] + "…"
+
+
+def error_bars(values: Sequence[Any], intervals: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Fractions as percentages, with the lengths of their bars below and above."""
+    middle = 100 * np.array(values, float)
+    return middle, np.abs(100 * np.array(intervals, float).T - middle)
+
+
+def accuracy_bars(slices: Sequence["Slice"], axes: Any) -> None:
+    rows = np.arange(len(slices))
+    values, bars = error_bars([each.accuracy for each in slices], [each.ci for each in slices])
+    axes.errorbar(values, rows, xerr=bars, fmt="o", color=BLUE, capsize=2, label="model")
+    if slices[0].baseline_accuracy is not None:
+        baseline = [100 * (each.baseline_accuracy or 0) for each in slices]
+        axes.plot(baseline, rows, "D", color=GREY, fillstyle="none", label="baseline")
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+    axes.set_yticks(rows, [short(each.name) for each in slices])
+    axes.set(xlabel="Accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
+
+
+def ratio_bars(signals: Sequence["Signal"], axes: Any) -> None:
+    rows = np.arange(len(signals))
+    axes.barh(rows, [each.effective_fnr for each in signals], color=[RED] + [BLUE] * (len(rows) - 1))
+    axes.set_yticks(rows, [short(each.name) for each in signals])
+    axes.set(xlabel="Effective feature-to-noise ratio", ylim=(len(rows) - 0.5, -0.5))
+
+
+def cost_against_ratio(pairs: Sequence[tuple[float, "Slice"]], axes: Any) -> None:
+    values, bars = error_bars([each.privacy_cost for _, each in pairs], [each.privacy_cost_ci for _, each in pairs])
+    axes.errorbar([ratio for ratio, _ in pairs], values, yerr=bars, fmt="o", color=BLUE, ecolor="#a9bfdc", capsize=2)
+    named = sorted(pairs, key=lambda pair: -(pair[1].privacy_cost or 0))[:3]
+    for index, (ratio, each) in enumerate(named):
+        if (each.privacy_cost or 0) > 0:
+            place = (ratio, 100 * (each.privacy_cost or 0))
+            axes.annotate(short(each.name), place, xytext=(6, 5 - 6 * index), textcoords="offset points", fontsize=8)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    log_axis(axes.xaxis)
+    axes.set(xlabel="Effective feature-to-noise ratio", ylabel="Cost of privacy (points)")
+
+
+def log_axis(axis: Any) -> None:
+    """Plain labels, since matplotlib's own need the maths parser, which is off to keep users' text as text."""
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    low, high = axis.get_view_interval()
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(lambda x, _: f"{x:g}" if high < 30 * low and f"{x:e}"[0] in "235" else "")
+
+
+def robustness_curves(result: "Robustness", axes: Any) -> None:
+    radii = [0.0, *(at.radius for at in result.results)]
+    overall = [result.clean, *(at.overall for at in result.results)]
+    values, bars = error_bars([each.accuracy for each in overall], [each.ci for each in overall])
+    axes.errorbar(radii, values, yerr=bars, fmt="o-", color=BLUE, capsize=2, label="model")
+    if result.clean.baseline_accuracy is not None:
+        axes.plot(radii, [100 * (each.baseline_accuracy or 0) for each in overall], "D--", color=GREY, label="baseline")
+    tables = [[*at.by_class, *single_groups(at.by_group), *at.by_cell] for at in result.results]
+    worst = min((i for i, each in enumerate(tables[-1]) if each.ci), key=lambda i: (tables[-1][i].ci or (1, 1))[1])
+    curve = [100 * (table[worst].accuracy or 0) for table in tables]
+    axes.plot(radii[1:], curve, "s-", color=RED, label=f"worst: {short(tables[-1][worst].name)}")
+    axes.set(xlabel=f"Radius ({result.results[0].norm})", ylabel="Accuracy (%)", ylim=(-2, 102))
+    axes.legend()
+
+
+def pretrain_curves(results: Sequence["AtShift"], axes: Any) -> None:
+    for name, style, color in (("scratch", "D--", GREY), ("pretrained", "o-", BLUE)):
+        arm = [getattr(each, name) for each in results]
+        values, bars = error_bars([each.accuracy for each in arm], [each.ci for each in arm])
+        axes.errorbar([each.shift for each in results], values, yerr=bars, fmt=style, color=color, capsize=2, label=name)
+    axes.set(xlabel="Shift", ylabel="Accuracy (%)")
+    axes.legend()

@@ -1,0 +1,72 @@
+"""A result as a page, in Markdown or HTML, for a reader who never ran the tool."""
+
+import base64
+import re
+
+from dpaudit import __version__
+from dpaudit.audits.results import Result
+from dpaudit.report import views
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page, printable
+from dpaudit.report.pictures import render_plots
+from dpaudit.report.views.common import gate_blocks, privacy_blocks, verdict_text
+
+_GUIDE = (
+    "A smaller ε means stronger privacy: it bounds how much any one training record can change what is released. "
+    "Intervals (CI) are 95% intervals for the choice of test rows; training again would add some spread. "
+    "A point is one percentage point."
+)
+
+
+def page_blocks(result: Result) -> list[Block]:
+    """A page is read from the top, so the verdict and findings come first."""
+    body = on_page(views.body(result))
+    lead = 2 if result.command == "audit" else 0
+    blocks: list[Block] = [*filter(None, [verdict_text(result)]), *body[:lead], *gate_blocks(result, False)]
+    blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
+    if result.warnings:
+        blocks += [Heading("Warnings"), Bullets(result.warnings)]
+    setup = [[key, value] for key, value in (result.setup | {"dpaudit": __version__}).items()]
+    return [*blocks, *body[lead:], Heading("Settings"), Table(["Setting", "Value"], setup, labels=2)]
+
+
+def _escape(text: str) -> str:
+    text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
+    return re.sub(r"@(?=\w)", "@&#8203;", text)  # In a pull request, @name would notify somebody.
+
+
+def render_markdown(result: Result) -> str:
+    parts = [f"# {views.title(result)}"]
+    for block in page_blocks(result):
+        if isinstance(block, Heading):
+            parts.append(f"## {block.text}")
+        elif isinstance(block, Text):
+            parts.append(_escape(block.text) if block.style in ("plain", "quiet") else f"**{_escape(block.text)}**")
+        elif isinstance(block, Bullets) and block.items:
+            parts.append("\n".join(f"- {_escape(item)}" for item in block.items))
+        elif isinstance(block, Table):
+            rows, note = block.shown(30)
+            lines = [[_escape(header) for header in block.headers]]
+            lines.append([":--" if i < block.labels else "--:" for i in range(len(block.headers))])
+            for cells, marked in rows:
+                lines.append([_escape(cells[0]) + f" **({block.mark})**" * marked, *map(_escape, cells[1:])])
+            parts += ["\n".join(f"| {' | '.join(line)} |" for line in lines), *filter(None, [note])]
+    return "\n\n".join(parts) + "\n"
+
+
+def render_html(result: Result) -> str:
+    import jinja2
+
+    def picture(plot: Plot) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(render_plots([plot], "svg", titled=False)).decode()
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dpaudit.report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+    )
+    blocks = [(type(block).__name__, block) for block in page_blocks(result)]
+    template = environment.get_template("report.html")
+    return template.render(title=views.title(result), setup=result.setup, blocks=blocks, picture=picture)

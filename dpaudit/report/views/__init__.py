@@ -1,0 +1,25 @@
+"""What each result says, as blocks. A command's view is the module of its name, with `TITLE` and `blocks`."""
+
+from importlib import import_module
+from types import ModuleType
+
+from dpaudit.audits.results import Result
+from dpaudit.report.blocks import Block
+from dpaudit.report.views.common import gate_blocks, privacy_blocks
+
+
+def _view(result: Result) -> ModuleType:
+    return import_module(f"{__name__}.{result.command.replace('-', '_')}")
+
+
+def title(result: Result) -> str:
+    return _view(result).TITLE
+
+
+def body(result: Result) -> list[Block]:
+    return _view(result).blocks(result)
+
+
+def terminal_blocks(result: Result) -> list[Block]:
+    """A terminal is read from the bottom, so the verdict comes last."""
+    return [*body(result), *privacy_blocks(result.privacy), *gate_blocks(result)]

@@ -1,0 +1,31 @@
+"""The view of `audit`."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from dpaudit.report import drawing
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot
+from dpaudit.report.views import attack, disparity, fnr, train
+
+if TYPE_CHECKING:
+    from dpaudit.audits.full import AuditResult
+
+TITLE = "Privacy audit"
+
+
+def blocks(result: "AuditResult") -> list[Block]:
+    found: list[Block] = [Heading("Findings"), Bullets(result.findings, "strong")]
+    found += disparity.blocks(result.disparity, conclude=False)
+    if result.fnr:
+        found += fnr.blocks(result.fnr, conclude=False)
+        ratios = {each.title: each.effective_fnr for each in (*result.fnr.by_class, *result.fnr.by_cell)}
+        slices = result.disparity.by_cell or result.disparity.by_class
+        pairs = [(ratio, each) for each in slices if (ratio := ratios.get(each.title)) and each.privacy_cost_ci]
+        if pairs:
+            caption = "The cost of privacy against the effective feature-to-noise ratio"
+            found.append(Plot(caption, partial(drawing.cost_against_ratio, pairs), 3.4))
+    if result.attack:
+        found += attack.blocks(result.attack, conclude=False)
+    if result.skipped:
+        found += [Heading("Not run"), Bullets([f"{name}: {why}" for name, why in result.skipped.items()])]
+    return found + (train.blocks(result.train) if result.train else [])

@@ -1,0 +1,47 @@
+"""The view of `compare-pretrain`."""
+
+from functools import partial
+
+from dpaudit.audits.pretrain import PretrainResult
+from dpaudit.report import drawing
+from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, percent, signed_points, span
+
+TITLE = "Pre-training report"
+
+
+def blocks(result: PretrainResult) -> list[Block]:
+    rows = [
+        [
+            f"{each.shift:g}",
+            each.verdict,
+            percent(each.scratch.accuracy),
+            percent(each.pretrained.accuracy),
+            signed_points(each.difference),
+            span(each.ci),
+        ]
+        for each in result.results
+    ]
+    worst = min(range(len(rows)), key=lambda i: result.results[i].difference) if len(rows) > 1 else None
+    return [
+        Heading("Public pre-training against training from scratch"),
+        Text(f"Both arms have the same ε. Each figure is the mean of {result.seeds} runs."),
+        Table(["Shift", "Verdict", "Scratch", "Pre-trained", "Gain", "95% CI"], rows, labels=2, marked=worst),
+        Plot("Accuracy against the shift of the public data", partial(drawing.pretrain_curves, result.results)),
+        Text(_conclusion(result), "strong"),
+    ]
+
+
+def _conclusion(result: PretrainResult) -> str:
+    helps = any(each.verdict == "helps" for each in result.results)
+    if helps and result.stops_helping_at is None and result.hurts_from is None:
+        return "Pre-training helps" + (f" up to a shift of {result.results[-1].shift:g}, the largest tried." if len(result.results) > 1 else ".")
+    parts = []
+    if helps:
+        parts.append(f"helps at a shift of {next(each.shift for each in result.results if each.verdict == 'helps'):g}")
+    if result.stops_helping_at is not None and result.stops_helping_at != result.hurts_from:
+        parts.append(f"stops clearly helping at {result.stops_helping_at:g}")
+    if result.hurts_from is not None:
+        parts.append(f"hurts at {result.hurts_from:g}")
+    if not parts:
+        return "Pre-training makes no clear difference. More --seeds would narrow the intervals."
+    return f"Pre-training {' and '.join(parts)}."

@@ -1,0 +1,67 @@
+"""The view of `disparity`."""
+
+from functools import partial
+
+from dpaudit.audits.disparity import Disparity, GapSet
+from dpaudit.audits.findings import who_is_hurt
+from dpaudit.evaluation.gaps import Gap
+from dpaudit.evaluation.slices import Slice
+from dpaudit.report import drawing
+from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, percent, span
+from dpaudit.report.views.common import by_columns, overall_text, slice_sets, slice_table, worst_first
+
+TITLE = "Disparity report"
+_PLOTTED = 24
+
+
+def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
+    found: list[Block] = [Heading("Who is served worse"), Text(overall_text(result.overall))]
+    if result.baseline:
+        name = "non-private twin" if result.baseline.kind == "twin" else "baseline"
+        found.append(
+            Text(f"The {name} reaches {percent(result.baseline.accuracy)}. Cost is its accuracy minus the model's, in points.")
+        )
+    for header, slices in slice_sets(result):
+        found.append(slice_table(header, slices))
+        if len(slices[0].group or ()) < 2 and (shown := _plotted(slices)):
+            caption = f"Accuracy by {header.replace('Class', 'class')}, with 95% intervals"
+            found.append(Plot(caption, partial(drawing.accuracy_bars, shown), 0.9 + 0.26 * len(shown)))
+    if result.positive_class is not None and result.by_group:
+        found.append(Text(f"Rates at which {result.positive_class!r} is predicted:"))
+        sets = by_columns(result.by_group).items()
+        tables: list[Block] = [_rates_table(header, slices) for header, slices in sets]
+        found += [t if len(s[0].group) == 1 else PageOnly([t]) for t, (_, s) in zip(tables, sets, strict=True)]
+    found += _gap_blocks(result)
+    return [*found, Text(who_is_hurt(result), "strong")] if conclude else found
+
+
+def _plotted(slices: list[Slice]) -> list[Slice]:
+    shown = slices if len(slices) <= _PLOTTED else [slices[i] for i in worst_first(slices)[:_PLOTTED]]
+    return [each for each in shown if each.n]
+
+
+def _rates_table(header: str, slices: list[Slice]) -> Table:
+    rows = [
+        [each.name, percent(each.selection_rate), percent(each.true_positive_rate), percent(each.false_positive_rate)]
+        for each in slices
+    ]
+    return Table([header, "Selected", "True positive", "False positive"], rows)
+
+
+def _named(kind: str, gaps: GapSet) -> list[tuple[str, Gap]]:
+    named = [("class", gaps.by_class), *gaps.group.items()]
+    named += [(" × ".join(gaps.group), gaps.intersection)] if gaps.intersection else []
+    return [(f"{kind} by {name}", gap) for name, gap in named]
+
+
+def _gap_blocks(result: Disparity) -> list[Block]:
+    gaps = _named("Accuracy", result.gaps)
+    gaps += _named("Cost", result.gaps.privacy_cost) if result.gaps.privacy_cost else []
+    gaps += [(f"Selection by {name}", gap) for name, gap in (result.gaps.demographic_parity or {}).items()]
+    gaps += [(f"Equalised odds by {name}", gap) for name, gap in (result.gaps.equalized_odds or {}).items()]
+    rows = [
+        [name, gap.worst if gap.worst and gap.value else "–", percent(gap.value).rstrip("%"), span(gap.ci)]
+        for name, gap in gaps
+    ]
+    notes = [f"{name}: {gap.reason}." for name, gap in gaps if gap.reason]
+    return [Table(["Gap", "Worst", "Points", "95% CI"], rows, labels=2), Bullets(notes, "quiet")]

@@ -1,0 +1,29 @@
+"""The view of `train`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit.report.blocks import Block, Heading, Text
+from dpaudit.report.views.common import overall_text
+
+if TYPE_CHECKING:
+    from dpaudit.audits.train import Training
+
+TITLE = "Training report"
+
+
+def blocks(result: "Training") -> list[Block]:
+    recipe = result.recipe
+    found: list[Block] = [
+        Heading("Training"),
+        Text(overall_text(result.overall), "strong"),
+        Text(
+            f"({recipe.steps:,} steps of {recipe.optimizer}, expected batch {recipe.batch_size:,}, "
+            f"learning rate {recipe.lr:g}, {result.train_seconds:.1f} s)",
+            "quiet",
+        ),
+    ]
+    if result.checkpoint:
+        found.append(Text(f"Saved {result.checkpoint}. It can identify training rows, so keep it as private as the data."))
+    if result.release:
+        found.append(Text(f"Saved {result.release}, with only the weights, preprocessing and privacy record."))
+    return found
