@@ -1,6 +1,6 @@
 """Test accuracy of a sample config over seeds 0, 1 and 2.
 
-    python benchmarks/records.py sample_configs/mnist-cnn.yaml --data FOLDER [KEY=VALUE ...]
+python benchmarks/records.py sample_configs/mnist-cnn.yaml --data FOLDER [KEY=VALUE ...]
 """
 
 import argparse

@@ -84,7 +84,9 @@ def run(command: Callable[[Request], R], request: Request, config: str | Path | 
     settings = request.settings
     check_formats(settings.report)
     others = [path for path in (request.model, config) if isinstance(path, str | Path)]
-    check_outputs(settings.outputs_written(saves=not isinstance(request.model, str)), [*settings.inputs_read(), *others])
+    check_outputs(
+        settings.outputs_written(saves=not isinstance(request.model, str)), [*settings.inputs_read(), *others]
+    )
     result = command(request)
     for path in settings.report:
         write_report(result, path)

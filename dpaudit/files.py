@@ -96,7 +96,7 @@ def check_outputs(outputs: Iterable[str | Path], inputs: Iterable[str | Path]) -
         if target.is_dir():
             raise InputError(f"{output} is a folder. Name a file to write.")
         if target.exists() and any(
-            target.samefile(source) or source.resolve() in target.parents and _looks_like_data(target)
+            target.samefile(source) or (source.resolve() in target.parents and _looks_like_data(target))
             for source in sources
         ):
             raise InputError(f"Writing {output} would overwrite an input. Choose another path.")

@@ -30,7 +30,9 @@ class Attacked:
     masking: str | None  # Why the gradients look masked, if they do.
 
 
-def attack_rows(model: Classifier, rows: Rows, clean: Examples, radii: list[float], settings: Settings) -> list[Attacked]:
+def attack_rows(
+    model: Classifier, rows: Rows, clean: Examples, radii: list[float], settings: Settings
+) -> list[Attacked]:
     """The worst case found for each record at each radius, from the smallest up.
 
     What breaks a record at one radius also does at the next, so accuracy never rises.

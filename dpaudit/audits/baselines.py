@@ -60,11 +60,17 @@ def recipe_of(subject: Subject) -> Recipe:
     """The recipe that the model was trained by. For a foreign one, as much as is known, and then defaults."""
     if subject.recipe:
         return subject.recipe
-    privacy, settings, rows = subject.privacy, subject.settings.replace(no_privacy=True), len(subject.dataset.train)
+    privacy, settings, rows = (
+        subject.privacy,
+        subject.settings.replace(no_privacy=True),
+        len(subject.dataset.train),
+    )
     if privacy.steps and privacy.sample_rate and not settings.given("epochs", "steps", "batch_size"):
         settings = settings.replace(steps=privacy.steps, batch_size=max(1, round(privacy.sample_rate * rows)))
     elif not settings.given("epochs", "steps"):
-        subject.warnings.append("The model's recipe is unknown, so defaults stand in. --epochs and --batch-size set it.")
+        subject.warnings.append(
+            "The model's recipe is unknown, so defaults stand in. --epochs and --batch-size set it."
+        )
     return resolve(settings, subject.model.spec.arch, subject.dataset.layout.kind, rows, subject.warnings)[0]
 
 
@@ -113,7 +119,9 @@ def _problem(subject: Subject, model: Classifier, right: np.ndarray, kind: str) 
         if _clearly_worse(*fits):
             return f"{name} undertrained: it fits {fits[0].mean():.1%} of its training rows, the model {fits[1].mean():.1%}"
     if _clearly_worse(right, subject.examples.correct):
-        return f"{name} is less accurate than the model ({right.mean():.1%} against {subject.examples.correct.mean():.1%})"
+        return (
+            f"{name} is less accurate than the model ({right.mean():.1%} against {subject.examples.correct.mean():.1%})"
+        )
     return None
 
 

@@ -20,7 +20,11 @@ _shared: Any = None
 
 
 def execute(
-    work: Callable[[Shared, Job], Outcome], shared: Shared, jobs: Sequence[Job], settings: Settings, title: str
+    work: Callable[[Shared, Job], Outcome],
+    shared: Shared,
+    jobs: Sequence[Job],
+    settings: Settings,
+    title: str,
 ) -> Iterator[tuple[int, Outcome | Exception]]:
     """Yield each job's index with its outcome, or the error that it raised, as each one ends.
 
@@ -41,7 +45,11 @@ def execute(
 
 
 def execute_all(
-    work: Callable[[Shared, Job], Outcome], shared: Shared, jobs: Sequence[Job], settings: Settings, title: str
+    work: Callable[[Shared, Job], Outcome],
+    shared: Shared,
+    jobs: Sequence[Job],
+    settings: Settings,
+    title: str,
 ) -> list[Outcome]:
     """Every outcome in order, for callers that cannot do without any. The first error is raised."""
     outcomes = {}

@@ -66,7 +66,11 @@ def likely_cause(hurt: Slice | Signal, fnr: Fnr) -> str | None:
 
     if relative("effective_fnr") > 0.9:
         return "Its feature-to-noise ratio is not low, so it may simply overlap with another class."
-    wording = {"share": "it is rare", "feature_norm": "its feature is weak", "clip_factor": "it is clipped hard"}
+    wording = {
+        "share": "it is rare",
+        "feature_norm": "its feature is weak",
+        "clip_factor": "it is clipped hard",
+    }
     causes = [field for field in sorted(wording, key=relative) if relative(field) < 0.8] or [min(wording, key=relative)]
     reasons = " and ".join(f"{wording[field]} ({relative(field):.2g}× the others' median)" for field in causes)
     return f"The likely cause is a low effective feature-to-noise ratio: {reasons}."

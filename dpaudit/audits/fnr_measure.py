@@ -45,21 +45,37 @@ def _noise(subject: Subject, what_if: bool) -> tuple[float, float, float]:
     recorded = privacy.batch_size or (subject.recipe.batch_size if subject.recipe else None)
     if recorded is None and privacy.sample_rate and records:
         recorded = privacy.sample_rate * records
-    known = (privacy.noise_multiplier, privacy.max_grad_norm or (DEFAULT_CLIP if privacy.is_non_private else None), recorded)
+    known = (
+        privacy.noise_multiplier,
+        privacy.max_grad_norm or (DEFAULT_CLIP if privacy.is_non_private else None),
+        recorded,
+    )
     stated = (settings.sigma, settings.clip, settings.batch_size) if what_if else (None, None, None)
     z, clip, batch_size = (old if new is None else new for old, new in zip(known, stated, strict=True))
     if z == 0:
         return 0.0, np.inf, 1.0
     if z is None or clip is None or batch_size is None:
-        flags = [f for f, value in zip(("--sigma", "--clip", "--batch-size"), (z, clip, batch_size), strict=True) if not value]
+        flags = [
+            f
+            for f, value in zip(("--sigma", "--clip", "--batch-size"), (z, clip, batch_size), strict=True)
+            if not value
+        ]
         raise InputError(f"The noise in this model's training is not fully known. State {' and '.join(flags)}.")
     if any(old is not None and not np.isclose(old, new) for old, new in zip(known, (z, clip, batch_size), strict=True)):
-        subject.warnings.append("These ratios are for the options given, which differ from those of the model's training.")
+        subject.warnings.append(
+            "These ratios are for the options given, which differ from those of the model's training."
+        )
     return z, clip, batch_size
 
 
 def ratios(
-    model: Classifier, rows: Rows, z: float, clip: float, batch_size: float, device: torch.device, warnings: list[str]
+    model: Classifier,
+    rows: Rows,
+    z: float,
+    clip: float,
+    batch_size: float,
+    device: torch.device,
+    warnings: list[str],
 ) -> Fnr:
     layout = model.spec.layout
     inputs = Inputs(model.to(device), rows, device)
@@ -91,7 +107,10 @@ def ratios(
         return found
 
     def weakest_first(found: list[Signal]) -> list[Signal]:
-        return sorted(found, key=lambda s: (s.feature_norm is None, s.effective_fnr or 0, s.share * (s.feature_norm or 0)))
+        return sorted(
+            found,
+            key=lambda s: (s.feature_norm is None, s.effective_fnr or 0, s.share * (s.feature_norm or 0)),
+        )
 
     return Fnr(
         sigma_n=sigma_n,
@@ -107,7 +126,14 @@ def _members(partition: Partition) -> list[np.ndarray]:
 
 
 def _signal(
-    key: dict, n: int, total: int, own: Summary | None, rival: Summary | None, vectors: Vectors, sigma_n: float, clip: float
+    key: dict,
+    n: int,
+    total: int,
+    own: Summary | None,
+    rival: Summary | None,
+    vectors: Vectors,
+    sigma_n: float,
+    clip: float,
 ) -> Signal:
     fields = key | {"n": n, "share": n / total}
     fields |= dict.fromkeys(("feature_norm", "fnr", "ci", "clip_factor", "effective_fnr"))
@@ -121,4 +147,6 @@ def _signal(
     if not sigma_n:
         return Signal(**fields, reason="there is no noise without privacy; state --sigma to ask what if")
     fnr = norm / sigma_n
-    return Signal(**fields | {"fnr": fnr, "ci": (low / sigma_n, high / sigma_n), "effective_fnr": n / total * factor * fnr})
+    return Signal(
+        **fields | {"fnr": fnr, "ci": (low / sigma_n, high / sigma_n), "effective_fnr": n / total * factor * fnr}
+    )

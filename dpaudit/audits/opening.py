@@ -134,7 +134,11 @@ def _history(state: Any, path: str) -> Any:
 
 def _foreign_privacy(history: Any, settings: Settings, warnings: list[str]) -> Privacy:
     """What an Opacus accountant's history proves. Stated options describe the noise, but never give an ε."""
-    stated = {"noise_multiplier": settings.sigma, "max_grad_norm": settings.clip, "batch_size": settings.batch_size}
+    stated = {
+        "noise_multiplier": settings.sigma,
+        "max_grad_norm": settings.clip,
+        "batch_size": settings.batch_size,
+    }
     stated = {key: value for key, value in stated.items() if value is not None}
     if not history:
         return Privacy.unknown("the model's file has no record of private training").model_copy(update=stated)

@@ -29,7 +29,9 @@ def read_policy(settings: Settings) -> dict[str, float]:
             except ValidationError:
                 raise InputError(f"In {settings.policy}, {rule} needs a number of 0 or more; got {text!r}.") from None
             if RULES[rule].is_share and policy[rule] > 1:
-                raise InputError(f"In {settings.policy}, {rule} is a fraction, so {text} is too large. Write 0.05 or 5%.")
+                raise InputError(
+                    f"In {settings.policy}, {rule} is a fraction, so {text} is too large. Write 0.05 or 5%."
+                )
     shorthand = {rule: getattr(settings, rule) for rule in ("max_epsilon", "min_accuracy", "min_robust_accuracy")}
     return policy | {rule: limit for rule, limit in shorthand.items() if limit is not None}
 
@@ -38,7 +40,9 @@ def judge(policy: dict[str, float], figures: Figures, settings: Settings) -> lis
     if settings.max_gap is not None:
         has_groups = figures.disparity and figures.disparity.gaps.group
         policy = policy | dict.fromkeys(["max_class_gap", *(["max_group_gap"] if has_groups else [])], settings.max_gap)
-    return [_check(rule, limit, RULES[rule].measure(figures), settings.point_estimates) for rule, limit in policy.items()]
+    return [
+        _check(rule, limit, RULES[rule].measure(figures), settings.point_estimates) for rule, limit in policy.items()
+    ]
 
 
 def _check(rule: str, limit: float, measure: Measure, point_estimates: bool) -> Check:

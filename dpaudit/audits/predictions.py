@@ -75,7 +75,9 @@ def _classes(labels: Column, predicted: list[Column], settings: Settings, notes:
                 f"({listing(labels.names, 3)}). Write both with the same class names."
             )
         if unknown.any():
-            notes.append(f"These predictions match no label, and count as wrong: {listing(column.take(unknown).present())}.")
+            notes.append(
+                f"These predictions match no label, and count as wrong: {listing(column.take(unknown).present())}."
+            )
     strangers = [column.take(column.lookup(labels.names, settings.keep_case) < 0) for column in predicted]
     extra = tidy(concatenate(strangers), "the predictions", settings.keep_case, []).present()
     return [*labels.names, *extra]

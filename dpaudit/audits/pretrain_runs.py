@@ -73,7 +73,9 @@ def compare_pretraining(dataset: Dataset, settings: Settings) -> PretrainResult:
     results = [_compare(shift, scratch, arm) for shift, arm in zip(shifts, arms, strict=True)]
     helped = [index for index, each in enumerate(results) if each.verdict == "helps"]
     after = results[helped[0] :] if helped else []
-    privacy = runs[0].privacy.with_caveat("ε is for each run. It does not cover the public data, which is used in the clear.")
+    privacy = runs[0].privacy.with_caveat(
+        "ε is for each run. It does not cover the public data, which is used in the clear."
+    )
     return PretrainResult(
         seeds=seeds,
         results=results,

@@ -26,7 +26,9 @@ def split_public(dataset: Dataset, settings: Settings) -> tuple[Dataset, Dataset
     if not len(public):
         raise InputError("There are too few training rows to set some aside as public. Pass --public-data.")
     name = f"{settings.public_fraction:.0%} of the training rows"
-    return replace(dataset, train=dataset.train.take(kept)), replace(dataset, name=name, train=dataset.train.take(public))
+    return replace(dataset, train=dataset.train.take(kept)), replace(
+        dataset, name=name, train=dataset.train.take(public)
+    )
 
 
 def _named_public(dataset: Dataset, name: str, settings: Settings) -> tuple[Dataset, Dataset]:

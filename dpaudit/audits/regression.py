@@ -60,7 +60,14 @@ def regressions(old: Figures, new: Figures) -> list[Check]:
         ci = stats.difference_interval(hits, (a.n, b.n), stats.TAIL / len(shared))
         verdict: Any = "fail" if ci[0] > 0 else "pass"
         checks.append(
-            Check(rule="max_accuracy_drop", limit=0, value=a.accuracy - b.accuracy, ci=ci, verdict=verdict, subject=name)
+            Check(
+                rule="max_accuracy_drop",
+                limit=0,
+                value=a.accuracy - b.accuracy,
+                ci=ci,
+                verdict=verdict,
+                subject=name,
+            )
         )
     checks.sort(key=lambda check: -(check.ci or (0,))[0])
     kept = [check for check in checks if check.verdict == "fail"]
@@ -68,7 +75,9 @@ def regressions(old: Figures, new: Figures) -> list[Check]:
         kept = [checks[0].model_copy(update={"reason": f"none of {len(shared)} accuracies fell beyond sampling noise"})]
     if lost := [name for name in before if name not in after or after[name][1]]:
         reason = f"{len(lost)} earlier figure(s) could not be measured now, such as {lost[0]}"
-        kept.append(Check(rule="max_accuracy_drop", limit=0, value=None, ci=None, verdict="inconclusive", reason=reason))
+        kept.append(
+            Check(rule="max_accuracy_drop", limit=0, value=None, ci=None, verdict="inconclusive", reason=reason)
+        )
     return kept + _epsilon_check(old, new)
 
 
@@ -79,7 +88,9 @@ def _epsilon_check(old: Figures, new: Figures) -> list[Check]:
     limit = 1.01 * was.epsilon  # Calibration lands anywhere within 1% of its target.
     check = Check(rule="max_epsilon_rise", limit=limit, value=now.epsilon, ci=None, verdict="pass")
     if now.epsilon is None:
-        return [check.model_copy(update={"verdict": "fail" if now.is_non_private else "inconclusive", "reason": now.reason})]
+        return [
+            check.model_copy(update={"verdict": "fail" if now.is_non_private else "inconclusive", "reason": now.reason})
+        ]
     if now.epsilon <= limit and (now.delta or 0) > (was.delta or 0):
         return [check.model_copy(update={"verdict": "inconclusive", "reason": "δ is larger than before"})]
     return [check.model_copy(update={"verdict": "pass" if now.epsilon <= limit else "fail"})]

@@ -146,14 +146,16 @@ RULES = {
     "min_accuracy": Rule(_of_disparity(lambda d: lowest([d.overall])), "Overall accuracy."),
     "min_class_accuracy": Rule(_of_disparity(lambda d: lowest(d.by_class)), "The worst class's accuracy."),
     "min_group_accuracy": Rule(
-        _of_disparity(lambda d: lowest(single_groups(d.by_group))), "The worst group's accuracy, in any one column."
+        _of_disparity(lambda d: lowest(single_groups(d.by_group))),
+        "The worst group's accuracy, in any one column.",
     ),
     "min_cell_accuracy": Rule(_of_disparity(lambda d: lowest(d.by_cell)), "The worst accuracy of a class in a group."),
     "max_class_gap": Rule(
         _of_disparity(lambda d: _widest({"class": d.gaps.by_class}, d)), "The accuracy gap between classes."
     ),
     "max_group_gap": Rule(
-        _of_disparity(lambda d: _widest(d.gaps.group, d)), "The widest accuracy gap between one column's groups."
+        _of_disparity(lambda d: _widest(d.gaps.group, d)),
+        "The widest accuracy gap between one column's groups.",
     ),
     "max_intersection_gap": Rule(_of_disparity(_intersection_gap), "The accuracy gap between intersections."),
     "max_demographic_parity_gap": Rule(_of_disparity(_rate_gap("demographic_parity")), "The gap in selection rate."),

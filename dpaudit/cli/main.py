@@ -57,7 +57,10 @@ def _run(command: Command, argument: str | None, config: str | None, flags: dict
 
     function = getattr(commands, command.name.replace("-", "_"))
     # Whatever a library or the user's model prints must not end up among the results.
-    with progress.listen(None if settings.quiet else ProgressDisplay()), contextlib.redirect_stdout(sys.stderr):
+    with (
+        progress.listen(None if settings.quiet else ProgressDisplay()),
+        contextlib.redirect_stdout(sys.stderr),
+    ):
         result = api.run(function, commands.Request(settings, argument), config)
     for warning in [] if settings.quiet else result.warnings:
         say("Warning", warning)
@@ -102,7 +105,10 @@ def _guarded(work: Callable[[], int]) -> int:
     except Exception as error:
         if os.environ.get("DPAUDIT_DEBUG"):
             traceback.print_exc()
-        say("Internal error", f"{type(error).__name__}: {brief(error)}. DPAUDIT_DEBUG=1 shows where; please report it.")
+        say(
+            "Internal error",
+            f"{type(error).__name__}: {brief(error)}. DPAUDIT_DEBUG=1 shows where; please report it.",
+        )
         return 4
 
 

@@ -12,7 +12,6 @@ from dpaudit.config.yaml_file import read_mapping
 from dpaudit.errors import InputError, suggest
 
 
-
 def build_settings(flags: Mapping[str, Any], config: str | Path | None = None) -> Settings:
     """Validate `flags` on top of the config file. A value of None means that it was not given."""
     given = {name: value for name, value in flags.items() if value is not None}
@@ -32,9 +31,7 @@ def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     if "trust" in stored:
         raise InputError(f"{path} sets `trust`, which a file cannot grant. Pass --trust on the command line.")
     if ":" in str(stored.get("arch", "")) and "arch" not in flags and not flags.get("trust"):
-        raise InputError(
-            f"{path} names code to run (arch: {stored['arch']}). Pass that --arch yourself, or --trust."
-        )
+        raise InputError(f"{path} names code to run (arch: {stored['arch']}). Pass that --arch yourself, or --trust.")
     for rivals in RIVALS:
         if any(flags.get(name) for name in rivals):
             stored = {key: value for key, value in stored.items() if key not in rivals}

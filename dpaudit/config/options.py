@@ -68,9 +68,7 @@ class ColumnOptions(Options):
 class SourceOptions(Options):
     """Data"""
 
-    data: PathText = option(
-        "synthetic", "SOURCE", "synthetic, digits, mnist, fashion-mnist, cifar10, or a path."
-    )
+    data: PathText = option("synthetic", "SOURCE", "synthetic, digits, mnist, fashion-mnist, cifar10, or a path.")
     test_data: PathText | None = option(None, "SOURCE", "Test rows, in place of a held-out split.")
     drop: Names = option([], "COL", "A column that the model must not see. Repeats.")
     categorical: Names = option([], "COL", "A column to read as categories, whatever it holds. Repeats.")
@@ -184,7 +182,9 @@ class AttackOptions(Options):
     """Attack"""
 
     radius: Annotated[list[NonNegative], CommaListed, Distinct] = option(
-        [], "R", "How far an input may move; on tables, a share of each column's range. Repeats; 8/255 is valid."
+        [],
+        "R",
+        "How far an input may move; on tables, a share of each column's range. Repeats; 8/255 is valid.",
     )
     norm: Literal["linf", "l2"] = option("linf", "linf|l2", "The norm that the radius is measured in.")
     strength: Literal["pgd"] = option("pgd", "pgd", "The attack to run.")

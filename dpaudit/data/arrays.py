@@ -58,7 +58,9 @@ def _check_sizes(path: Path) -> None:
                 shape, _, dtype = header(stream)
             total += math.prod(shape) * max(1, dtype.itemsize)
             if total > 4 * MAX_UNPACKED_BYTES:
-                raise InputError(f"{path} declares over {4 * MAX_UNPACKED_BYTES // 2**30} GB of arrays. Use fewer rows.")
+                raise InputError(
+                    f"{path} declares over {4 * MAX_UNPACKED_BYTES // 2**30} GB of arrays. Use fewer rows."
+                )
             if not dtype.hasobject and math.prod(shape) * dtype.itemsize > entry.file_size:
                 raise zlib.error(f"{entry.filename} is cut short")
 
@@ -86,7 +88,10 @@ def array_part(
             row = int(np.isfinite(x).reshape(len(x), -1).all(1).argmin())
             raise InputError(f"In {name}, row {row} of x holds NaN or infinity. Fill or remove such rows.")
     columns = {}
-    for title, values in {"y": _class_indices(y, notes), **{f"group {k}": v for k, v in groups.items()}}.items():
+    for title, values in {
+        "y": _class_indices(y, notes),
+        **{f"group {k}": v for k, v in groups.items()},
+    }.items():
         values = np.asarray(values)
         if values.shape not in ((len(x),), (len(x), 1)):
             raise InputError(f"In {name}, x has {len(x):,} rows but {title} has the shape {values.shape}.")

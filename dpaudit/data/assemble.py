@@ -36,7 +36,11 @@ def _with_same_bins(options: DataOptions, main: Part) -> DataOptions:
 
 
 def assemble(
-    source: Source, options: DataOptions, layout: Layout | None = None, split: bool = True, foreign: bool = False
+    source: Source,
+    options: DataOptions,
+    layout: Layout | None = None,
+    split: bool = True,
+    foreign: bool = False,
 ) -> Dataset:
     """Split and encode. Without `split`, a source that has no test split is all test rows."""
     notes, caveats = list(source.notes), list[str]()

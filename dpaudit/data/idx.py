@@ -43,7 +43,10 @@ def read_idx(folder: Path, options: DataOptions) -> Source:
     for is_train in (True, False):
         images, labels = files.get((is_train, "images")), files.get((is_train, "labels"))
         if images and labels:
-            x, y = parse_idx(read_bytes(images), str(images), 3), parse_idx(read_bytes(labels), str(labels), 1)
+            x, y = (
+                parse_idx(read_bytes(images), str(images), 3),
+                parse_idx(read_bytes(labels), str(labels), 1),
+            )
             if len(x) != len(y):
                 raise InputError(f"{images} has {len(x):,} images but {labels} has {len(y):,} labels.")
             parts.append(Part(x[:, None], Column.of(y)))

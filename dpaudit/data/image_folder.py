@@ -102,7 +102,11 @@ def _choose_shape(
     if shape is None:
         height, width = (side, side) if side else sizes.most_common(1)[0][0]
         shrink = 1.0 if side else min(1.0, MAX_SIDE / max(height, width))
-        shape = (1 if set(modes) <= _GREY else 3, max(1, round(height * shrink)), max(1, round(width * shrink)))
+        shape = (
+            1 if set(modes) <= _GREY else 3,
+            max(1, round(height * shrink)),
+            max(1, round(width * shrink)),
+        )
     if len(paths) * np.prod(shape) > 4 * MAX_UNPACKED_BYTES:
         raise InputError(f"{len(paths):,} images of shape {shape} need too much memory. Lower --image-size.")
     if resized := len(paths) - sizes[shape[1], shape[2]]:
@@ -138,7 +142,7 @@ def _metadata_groups(folder: Path, paths: list[Path], options: DataOptions, note
     notes += table.notes
     # The column of file names is whichever matches the most images.
     matches = (_match_rows(column, paths) for column in table.columns.values())
-    rows, ambiguous = max(matches, key=lambda match: ((match[0] >= 0).sum() + len(match[1])))
+    rows, ambiguous = max(matches, key=lambda match: (match[0] >= 0).sum() + len(match[1]))
     if ambiguous:
         raise InputError(
             f"In {table.name}, these names fit more than one image or row: {listing(ambiguous, 3)}. "

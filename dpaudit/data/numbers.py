@@ -8,7 +8,19 @@ import numpy as np
 
 from dpaudit.data.column import MISSING, Column, name_key
 
-_MISSING_NUMBERS = {MISSING, "na", "nan", "none", "nil", "missing", "unknown", ".", "n.a.", "#value!", "#div/0!"}
+_MISSING_NUMBERS = {
+    MISSING,
+    "na",
+    "nan",
+    "none",
+    "nil",
+    "missing",
+    "unknown",
+    ".",
+    "n.a.",
+    "#value!",
+    "#div/0!",
+}
 _CURRENCY = re.compile(r"[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _FORMS = {

@@ -41,9 +41,7 @@ class Table:
         matches = [name for name in self.columns if header_key(name) == header_key(wanted)]
         if len(matches) == 1:
             return matches[0]
-        raise InputError(
-            f"{self.name} has no column {wanted!r}, which {role} needs. {suggest(wanted, self.columns)}"
-        )
+        raise InputError(f"{self.name} has no column {wanted!r}, which {role} needs. {suggest(wanted, self.columns)}")
 
     def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column's numbers, NaN where missing, and which rows hold other text."""

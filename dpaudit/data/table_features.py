@@ -121,5 +121,7 @@ def encode(table: Table, features: list[Feature], keep_case: bool, notes: list[s
         x[:, index] = np.where(codes < 0, len(feature.categories), codes)
         unseen = Column(column.codes[codes < 0], column.names).present()
         if unseen := [name.strip() for name in unseen if name_key(name) != MISSING]:
-            notes.append(f"Column {header!r} has values that the model never saw, read as missing: {listing(unseen, 4)}.")
+            notes.append(
+                f"Column {header!r} has values that the model never saw, read as missing: {listing(unseen, 4)}."
+            )
     return x

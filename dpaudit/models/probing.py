@@ -93,5 +93,3 @@ def _are_probabilities(net: nn.Module, prepared: Tensor) -> bool:
         noise = torch.randn(prepared.shape, generator=torch.Generator().manual_seed(0)).to(prepared)
         scores = torch.cat([_scores(net, far) for far in (100 * prepared, -100 * prepared, 1000 * noise)])
     return not bool((scores < 0).any() or (scores > 1).any())
-
-

@@ -89,9 +89,9 @@ def signed_points(value: float | None) -> str:
     return "–" if value is None else f"{round(100 * value, 1) + 0:+.1f}"
 
 
-def span(ci: Interval | None) -> str:
+def span(ci: Interval | None, joiner: str = " to ") -> str:
     """An interval of fractions, in points."""
-    return "–" if ci is None else f"{100 * ci[0]:.1f} to {100 * ci[1]:.1f}"
+    return "–" if ci is None else joiner.join(f"{round(100 * end, 1) + 0:.1f}" for end in ci)
 
 
 def number(value: float | None) -> str:

@@ -74,7 +74,13 @@ def robustness_curves(result: "Robustness", axes: Any) -> None:
     values, bars = error_bars([each.accuracy for each in overall], [each.ci for each in overall])
     axes.errorbar(radii, values, yerr=bars, fmt="o-", color=BLUE, capsize=2, label="model")
     if result.clean.baseline_accuracy is not None:
-        axes.plot(radii, [100 * (each.baseline_accuracy or 0) for each in overall], "D--", color=GREY, label="baseline")
+        axes.plot(
+            radii,
+            [100 * (each.baseline_accuracy or 0) for each in overall],
+            "D--",
+            color=GREY,
+            label="baseline",
+        )
     tables = [[*at.by_class, *single_groups(at.by_group), *at.by_cell] for at in result.results]
     worst = min((i for i, each in enumerate(tables[-1]) if each.ci), key=lambda i: (tables[-1][i].ci or (1, 1))[1])
     curve = [100 * (table[worst].accuracy or 0) for table in tables]
@@ -87,6 +93,8 @@ def pretrain_curves(results: Sequence["AtShift"], axes: Any) -> None:
     for name, style, color in (("scratch", "D--", GREY), ("pretrained", "o-", BLUE)):
         arm = [getattr(each, name) for each in results]
         values, bars = error_bars([each.accuracy for each in arm], [each.ci for each in arm])
-        axes.errorbar([each.shift for each in results], values, yerr=bars, fmt=style, color=color, capsize=2, label=name)
+        axes.errorbar(
+            [each.shift for each in results], values, yerr=bars, fmt=style, color=color, capsize=2, label=name
+        )
     axes.set(xlabel="Shift", ylabel="Accuracy (%)")
     axes.legend()

@@ -72,7 +72,11 @@ def render_junit(result: Result) -> str:
     """A failed rule is a failure and an undecided one an error, since CI systems count a skip as a pass."""
     tags = {"fail": "failure", "inconclusive": "error"}
     verdicts = [check.verdict for check in result.checks]
-    counts = {"tests": len(verdicts), "failures": verdicts.count("fail"), "errors": verdicts.count("inconclusive")}
+    counts = {
+        "tests": len(verdicts),
+        "failures": verdicts.count("fail"),
+        "errors": verdicts.count("inconclusive"),
+    }
     totals = {key: str(value) for key, value in counts.items()}
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, name=f"dpaudit {result.command}")

@@ -42,7 +42,13 @@ class Trainer:
         randomness: Randomness,
         compute: Compute,
     ) -> None:
-        self.model, self.inputs, self.recipe, self.plan, self.randomness = model, inputs, recipe, plan, randomness
+        self.model, self.inputs, self.recipe, self.plan, self.randomness = (
+            model,
+            inputs,
+            recipe,
+            plan,
+            randomness,
+        )
         self.notes: list[str] = []
         self.network = model.to(compute.device).trainable()
         if not trainable_parameters(self.network):

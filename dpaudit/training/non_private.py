@@ -46,7 +46,11 @@ def train_non_private(
 def _search(model: Classifier, inputs: Inputs, recipe: Recipe, compute: Compute) -> float:
     """Climb a ladder of rates, by the training loss after a short run. No test row is looked at."""
     start = copy.deepcopy(model.net.state_dict())
-    short = {"steps": min(recipe.steps, _PROBE_STEPS), "batch_size": min(recipe.batch_size, 128), "average": _AVERAGE}
+    short = {
+        "steps": min(recipe.steps, _PROBE_STEPS),
+        "batch_size": min(recipe.batch_size, 128),
+        "average": _AVERAGE,
+    }
     first = 0.003 if recipe.optimizer == "adam" else 0.3 * (1 - recipe.momentum)
     losses: dict[int, float] = {}
 

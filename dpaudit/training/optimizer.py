@@ -19,7 +19,13 @@ class Optimizer:
 
     def __init__(self, parameters: list[nn.Parameter], gradient: Tensor, recipe: Recipe) -> None:
         assert recipe.lr is not None
-        self.parameters, self.gradient, self.recipe, self.lr, self.steps = parameters, gradient, recipe, recipe.lr, 0
+        self.parameters, self.gradient, self.recipe, self.lr, self.steps = (
+            parameters,
+            gradient,
+            recipe,
+            recipe.lr,
+            0,
+        )
         self.weights = torch.empty_like(gradient)
         for parameter in parameters:
             assert parameter.grad is not None

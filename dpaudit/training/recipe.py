@@ -95,5 +95,10 @@ def _plan(settings: Settings, records: int, batch_size: int, steps: int, notes: 
     if not 1e-15 < clip < 1e15 or not 1e-25 < clip * sigma < 1e25:
         raise InputError("--clip or --sigma is beyond what 32-bit floats hold exactly. Use a moderate value.")
     return Plan(
-        records=records, sample_rate=rate, steps=steps, noise_multiplier=sigma, max_grad_norm=clip, delta=delta
+        records=records,
+        sample_rate=rate,
+        steps=steps,
+        noise_multiplier=sigma,
+        max_grad_norm=clip,
+        delta=delta,
     )

@@ -57,7 +57,9 @@ def new_model(dataset: Dataset, settings: Settings, notes: list[str], net: nn.Mo
     return model
 
 
-def train_model(dataset: Dataset, settings: Settings, model: Classifier | None = None, title: str = "Training") -> Trained:
+def train_model(
+    dataset: Dataset, settings: Settings, model: Classifier | None = None, title: str = "Training"
+) -> Trained:
     """Train `model` in place, or a new one."""
     notes: list[str] = []
     compute = compute_of(settings)

@@ -22,7 +22,10 @@ def blocks(result: Robustness, conclude: bool = True) -> list[Block]:
             "–" if each.loss is None else f"{each.loss:.2f}",
             *[percent(each.baseline_accuracy)] * has_baseline,
         ]
-        for name, each in [("no attack", result.clean), *((f"{at.radius:.4g}", at.overall) for at in result.results)]
+        for name, each in [
+            ("no attack", result.clean),
+            *((f"{at.radius:.4g}", at.overall) for at in result.results),
+        ]
     ]
     stages = ", ".join(f"{name} {count:,}" for name, count in last.broken_by.items())
     found: list[Block] = [

@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from dpaudit.audits.results import Check, Result
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice
 from dpaudit.privacy.plan import Privacy
-from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number, percent, rounded_up, signed_points, span
+from dpaudit.report.blocks import (
+    Block,
+    Bullets,
+    Heading,
+    Table,
+    Text,
+    number,
+    percent,
+    rounded_up,
+    signed_points,
+    span,
+)
 
 _VERDICTS = {
     "pass": "PASS: every rule is met.",
@@ -55,7 +66,11 @@ def gate_blocks(result: Result, with_verdict: bool = True) -> list[Block]:
         ]
         for check in result.checks
     ]
-    notes = [f"{check.rule}: {check_note(check)}." for check in result.checks if check.verdict != "pass" and check_note(check)]
+    notes = [
+        f"{check.rule} ({check_note(check)})"
+        for check in result.checks
+        if check.verdict != "pass" and check_note(check)
+    ]
     table = Table(["Rule", "Verdict", "Limit", "Value", "95% interval"], rows, labels=2)
     return [Heading("Gate"), table, Bullets(notes[:20], "quiet"), *([verdict] if with_verdict else [])]
 
@@ -64,7 +79,9 @@ def by_columns(rows: Sequence[Keyed]) -> dict[str, list]:
     """Rows gathered under a header such as `Class`, `sex`, `sex × race` or `Class × sex`."""
     found: dict[str, list] = {}
     for row in rows:
-        found.setdefault(" × ".join([*([] if row.class_name is None else ["Class"]), *(row.group or ())]), []).append(row)
+        found.setdefault(" × ".join([*([] if row.class_name is None else ["Class"]), *(row.group or ())]), []).append(
+            row
+        )
     return found
 
 
@@ -86,7 +103,7 @@ def slice_table(header: str, slices: list[Slice], accuracy: str = "Accuracy") ->
             each.name,
             f"{each.n:,}",
             percent(each.accuracy),
-            span(each.ci),
+            span(each.ci, "-"),
             *["–" if each.loss is None else f"{each.loss:.2f}"] * has_loss,
             *[signed_points(each.privacy_cost), span(each.privacy_cost_ci)] * has_cost,
         ]

@@ -34,7 +34,9 @@ def blocks(result: PretrainResult) -> list[Block]:
 def _conclusion(result: PretrainResult) -> str:
     helps = any(each.verdict == "helps" for each in result.results)
     if helps and result.stops_helping_at is None and result.hurts_from is None:
-        return "Pre-training helps" + (f" up to a shift of {result.results[-1].shift:g}, the largest tried." if len(result.results) > 1 else ".")
+        return "Pre-training helps" + (
+            f" up to a shift of {result.results[-1].shift:g}, the largest tried." if len(result.results) > 1 else "."
+        )
     parts = []
     if helps:
         parts.append(f"helps at a shift of {next(each.shift for each in result.results if each.verdict == 'helps'):g}")

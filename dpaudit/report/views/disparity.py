@@ -19,10 +19,13 @@ def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
     if result.baseline:
         name = "non-private twin" if result.baseline.kind == "twin" else "baseline"
         found.append(
-            Text(f"The {name} reaches {percent(result.baseline.accuracy)}. Cost is its accuracy minus the model's, in points.")
+            Text(
+                f"The {name} reaches {percent(result.baseline.accuracy)}. Cost is its accuracy minus the model's, in points."
+            )
         )
     for header, slices in slice_sets(result):
-        found.append(slice_table(header, slices))
+        table = slice_table(header, slices)
+        found.append(table if conclude or len(slices[0].group or ()) < 2 else PageOnly([table]))
         if len(slices[0].group or ()) < 2 and (shown := _plotted(slices)):
             caption = f"Accuracy by {header.replace('Class', 'class')}, with 95% intervals"
             found.append(Plot(caption, partial(drawing.accuracy_bars, shown), 0.9 + 0.26 * len(shown)))
@@ -42,7 +45,12 @@ def _plotted(slices: list[Slice]) -> list[Slice]:
 
 def _rates_table(header: str, slices: list[Slice]) -> Table:
     rows = [
-        [each.name, percent(each.selection_rate), percent(each.true_positive_rate), percent(each.false_positive_rate)]
+        [
+            each.name,
+            percent(each.selection_rate),
+            percent(each.true_positive_rate),
+            percent(each.false_positive_rate),
+        ]
         for each in slices
     ]
     return Table([header, "Selected", "True positive", "False positive"], rows)

@@ -23,7 +23,9 @@ def blocks(result: "Training") -> list[Block]:
         ),
     ]
     if result.checkpoint:
-        found.append(Text(f"Saved {result.checkpoint}. It can identify training rows, so keep it as private as the data."))
+        found.append(
+            Text(f"Saved {result.checkpoint}. It can identify training rows, so keep it as private as the data.")
+        )
     if result.release:
         found.append(Text(f"Saved {result.release}, with only the weights, preprocessing and privacy record."))
     return found

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.errors import brief
-from dpaudit.training.engines.base import Engine, Unsupported, attach_gradient, summed_loss, trainable_parameters
+from dpaudit.training.engines.base import (
+    Engine,
+    Unsupported,
+    attach_gradient,
+    summed_loss,
+    trainable_parameters,
+)
 
 
 class _NoDropout(TorchFunctionMode):
@@ -44,7 +50,12 @@ def verify(make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tens
 
 
 def _compare(
-    make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tensor, y: Tensor, dtype: Any, tolerance: float
+    make_engine: Callable[[nn.Module], Engine],
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    dtype: Any,
+    tolerance: float,
 ) -> None:
     model, x = copy.deepcopy(model).to(dtype), x.to(dtype)
     generator = torch.Generator().manual_seed(0)

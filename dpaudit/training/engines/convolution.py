@@ -47,7 +47,9 @@ class Windows:
 
 
 @lru_cache(maxsize=64)
-def _run_starts(records: int, area: int, shape: tuple[int, ...], steps: tuple[int, ...], device: torch.device) -> Tensor:
+def _run_starts(
+    records: int, area: int, shape: tuple[int, ...], steps: tuple[int, ...], device: torch.device
+) -> Tensor:
     pixels = torch.arange(records * area, dtype=torch.int32, device=device)
     return pixels.as_strided((records, *shape), (area, *steps)).reshape(records, -1).contiguous()
 
