@@ -15,8 +15,9 @@ from dpaudit.config import build_settings
 from dpaudit.data.assemble import assemble, load_source
 from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import breakdown, partitions_of
+from dpaudit.training.building import untrained_copy
 from dpaudit.training.devices import find_device
-from dpaudit.training.run import train_model, train_twin, untrained_copy
+from dpaudit.training.run import train_model, train_twin
 
 # Data, long-tail order (None is balanced), architecture, noise multiplier. Estimators are compared on the
 # first half only; the second half is for reporting. The halves were fixed before any cost was measured.

@@ -114,8 +114,7 @@ def _call(
         settings = settings.replace(data="the arrays given")
         source = _source((x, y, groups), other, rows_are_training, test_is_needed, settings)
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
-    history = getattr(getattr(accountant, "accountant", accountant), "history", accountant)
-    return run(command, Request(settings, model, source, history), config)
+    return run(command, Request(settings, model, source, accountant), config)
 
 
 def _source(rows: tuple, other: Any, rows_are_training: bool, test_is_needed: bool, settings: Settings) -> Source:

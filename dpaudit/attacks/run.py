@@ -10,8 +10,10 @@ from dpaudit import progress
 from dpaudit.attacks.box import box_for
 from dpaudit.attacks.pgd import cross_entropy_pass, margin_pass
 from dpaudit.attacks.search import Search, Threat
+from dpaudit.attacks.strong import STRONG_STAGES
 from dpaudit.config import Settings
 from dpaudit.data.dataset import Rows
+from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
 from dpaudit.models.classifier import Classifier
 from dpaudit.models.probing import set_eval
@@ -37,17 +39,20 @@ def attack_rows(
 
     What breaks a record at one radius also does at the next, so accuracy never rises.
     """
+    if model.spec.personal:
+        raise InputError("Models with personal heads cannot be attacked: there is one model for each user.")
     device = find_device(settings.device)
+    stages = PGD_STAGES | (STRONG_STAGES if settings.strength == "strong" else {})
     set_eval(model.to(device))
     box = box_for(model.spec.layout, rows.x, max(radii), device)
     sample = _floats(rows.x[:4], device)
-    chunk = 128 if model.is_costly_to_prepare else choose_chunk(model.trainable(), model.prepare(sample))
+    chunk = 32 if model.is_costly_to_prepare else choose_chunk(model.trainable(), model.prepare(sample))
     with torch.no_grad():
         is_random = not torch.allclose(model(sample), model(sample), rtol=1e-4, atol=1e-6)
     results, worst = [], clean
     for radius in sorted(radii):
         broken_by, flat = {}, np.zeros(len(rows), bool)
-        for name, stage in PGD_STAGES.items() if radius else ():
+        for name, stage in stages.items() if radius else ():
             # Only the first stage looks for the highest loss; the others need just the survivors.
             everyone = name == "pgd" and not settings.accuracy_only
             targets = np.arange(len(rows)) if everyone else np.flatnonzero(worst.correct)
@@ -64,7 +69,7 @@ def attack_rows(
                     flat[part] |= search.flat.cpu().numpy()
                     update(start + len(part), "")
             broken_by[name] = before - int(worst.correct.sum())
-        masking = _masking(is_random, flat[worst.correct], len(rows)) if radius else None
+        masking = _masking(is_random, flat[worst.correct], broken_by.get("square", 0), len(rows)) if radius else None
         shown = replace(worst, loss=None, margin=None) if settings.accuracy_only else worst
         results.append(Attacked(radius, shown, broken_by, masking))
     return results
@@ -92,9 +97,11 @@ def _keep_worst(worst: Examples, part: np.ndarray, search: Search, broken_only: 
     worst.margin[part] = np.fmin(worst.margin[part], found.margin)
 
 
-def _masking(is_random: bool, flat_survivors: np.ndarray, rows: int) -> str | None:
+def _masking(is_random: bool, flat_survivors: np.ndarray, black_box: int, rows: int) -> str | None:
     if is_random:
         return "the model's output is random"
     if flat_survivors.sum() > 0.01 * rows:
         return f"{flat_survivors.sum():,} of the {len(flat_survivors):,} surviving records have no gradient"
+    if black_box > max(2, 0.02 * rows):
+        return f"a black-box attack broke {black_box:,} records that every gradient attack missed"
     return None

@@ -15,9 +15,10 @@ from dpaudit.models.classifier import Classifier, ModelSpec
 from dpaudit.models.factory import call_factory, is_factory
 from dpaudit.models.model_files import open_model_file
 from dpaudit.models.probing import wrap_network
+from dpaudit.training.building import untrained_copy
 from dpaudit.training.checkpoint import is_ours, restore
 from dpaudit.training.recipe import Recipe, resolve
-from dpaudit.training.run import train_twin, untrained_copy
+from dpaudit.training.run import train_twin
 
 
 def attach_baseline(subject: Subject) -> None:
@@ -53,13 +54,15 @@ def fresh_copy(subject: Subject, seed: int) -> Classifier:
             "Pass the training rows as --data and the test rows as --test-data."
         )
     arch = subject.model.spec.arch
-    return untrained_copy(subject.model, seed, functools.partial(call_factory, arch) if is_factory(arch) else None)
+    return untrained_copy(
+        subject.model, seed, functools.partial(call_factory, arch) if is_factory(arch) else None, subject.start
+    )
 
 
 def recipe_of(subject: Subject) -> Recipe:
     """The recipe that the model was trained by. For a foreign one, as much as is known, and then defaults."""
-    if subject.recipe:
-        return subject.recipe
+    if subject.recipe:  # Earlier training on the same rows counts too.
+        return subject.recipe.model_copy(update={"steps": subject.privacy.steps or subject.recipe.steps})
     privacy, settings, rows = (
         subject.privacy,
         subject.settings.replace(no_privacy=True),
@@ -71,7 +74,7 @@ def recipe_of(subject: Subject) -> Recipe:
         subject.warnings.append(
             "The model's recipe is unknown, so defaults stand in. --epochs and --batch-size set it."
         )
-    return resolve(settings, subject.model.spec.arch, subject.dataset.layout.kind, rows, subject.warnings)[0]
+    return resolve(settings, subject.model.spec, rows, subject.warnings)[0]
 
 
 def _named_baseline(subject: Subject, path: str) -> Classifier:
@@ -117,7 +120,7 @@ def _problem(subject: Subject, model: Classifier, right: np.ndarray, kind: str) 
         sample = train.take(np.unique(np.linspace(0, len(train) - 1, 2000).astype(int)))
         fits = [predict(each, sample, subject.device).correct for each in (model, subject.model)]
         if _clearly_worse(*fits):
-            return f"{name} undertrained: it fits {fits[0].mean():.1%} of its training rows, the model {fits[1].mean():.1%}"
+            return f"the twin undertrained (training accuracy {fits[0].mean():.1%} against {fits[1].mean():.1%})"
     if _clearly_worse(right, subject.examples.correct):
         return (
             f"{name} is less accurate than the model ({right.mean():.1%} against {subject.examples.correct.mean():.1%})"

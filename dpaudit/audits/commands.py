@@ -37,8 +37,11 @@ class Request:
     source: Source | None = None
     history: Any = None
 
+    def read(self) -> Source:
+        return self.source or load_source(self.settings)
+
     def dataset(self) -> Dataset:
-        return checked_for_training(assemble(self.source or load_source(self.settings), self.settings))
+        return checked_for_training(assemble(self.read(), self.settings))
 
     def subject(self) -> "Subject":
         from dpaudit.audits.opening import module_subject, open_subject
@@ -67,11 +70,11 @@ def gated(run: Callable[[Request], tuple[R, Figures]]) -> Callable[[Request], R]
 
 @gated
 def train(request: Request) -> tuple["TrainResult", Figures]:
-    dataset = request.dataset()
+    source = request.read()
     from dpaudit.audits.full import disparity_of
     from dpaudit.audits.train import TrainResult, train_subject
 
-    subject, training = train_subject(dataset, request.settings, request.model)
+    subject, training = train_subject(source, request.settings, request.model)
     figures = Figures(subject.privacy, disparity=disparity_of(subject))
     return TrainResult(**training.fields(), **subject.common()).holding(subject.model), figures
 
@@ -136,7 +139,7 @@ def audit(request: Request) -> tuple["AuditResult", Figures]:
     from dpaudit.audits.train import train_subject
 
     if request.model is None:
-        result, figures = audit_subject(*train_subject(request.dataset(), request.settings))
+        result, figures = audit_subject(*train_subject(request.read(), request.settings))
     else:
         result, figures = audit_subject(request.subject())
     return result.model_copy(update={"checks": regressions(old, figures)}) if old else result, figures

@@ -12,20 +12,18 @@ from dpaudit.data.dataset import Dataset, Rows
 from dpaudit.errors import InputError
 from dpaudit.evaluation.partitions import Partition, Partitions
 from dpaudit.models.classifier import Classifier
-from dpaudit.privacy.accounting import account
-from dpaudit.privacy.plan import Privacy
+from dpaudit.training.building import new_model
 from dpaudit.training.devices import find_device
 from dpaudit.training.inputs import Inputs
-from dpaudit.training.recipe import DEFAULT_CLIP, resolve
-from dpaudit.training.run import new_model
+from dpaudit.training.recipe import DEFAULT_CLIP
+from dpaudit.training.run import plan_run
 
 
 def fnr_before_training(dataset: Dataset, settings: Settings) -> FnrResult:
     """The ratios that `train` with these settings would meet."""
     warnings: list[str] = []
     model = new_model(dataset, settings.replace(seed=settings.audit_seed), warnings)
-    recipe, plan = resolve(settings, model.spec.arch, dataset.layout.kind, len(dataset.train), warnings)
-    privacy = account(plan, dataset.caveats) if plan else Privacy.none()
+    recipe, _, privacy = plan_run(model, dataset, settings, warnings)
     subject = Subject("not trained yet", model, dataset, privacy, settings, recipe, warnings)
     return FnrResult(**measure_fnr(subject, what_if=False).fields(), **subject.common())
 

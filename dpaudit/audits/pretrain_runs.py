@@ -17,8 +17,9 @@ from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import Slice
 from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.plan import Privacy
+from dpaudit.training.building import new_model
 from dpaudit.training.devices import find_device
-from dpaudit.training.run import new_model, train_model
+from dpaudit.training.run import train_model
 from dpaudit.training.transfer import take_weights
 
 

@@ -1,5 +1,6 @@
 """The model under audit with its data, shared by all audits so that nothing is loaded or predicted twice."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,7 @@ class Subject:
     settings: Settings
     recipe: Recipe | None = None
     warnings: list[str] = field(default_factory=list)
+    start: Mapping[str, torch.Tensor] | None = None  # The pre-trained weights that it began from.
     baseline_model: Classifier | None = None
     baseline: Baseline | None = None
     baseline_examples: Examples | None = None
@@ -45,7 +47,10 @@ class Subject:
             setup["training rows"] = f"{len(self.dataset.train):,}"
         setup["test rows"] = f"{len(self.dataset.test):,}"
         if self.recipe:
-            setup |= {key.replace("_", " "): str(value) for key, value in self.recipe.to_dict().items() if value}
+            setup |= {
+                key.replace("_", " "): str(value)
+                for key, value in self.recipe.model_dump(exclude_defaults=True).items()
+            }
         return {
             "warnings": list(dict.fromkeys([*self.dataset.warnings, *self.warnings])),
             "privacy": self.privacy.with_caveat(TWIN_CAVEAT) if self.baseline else self.privacy,

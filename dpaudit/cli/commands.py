@@ -26,8 +26,8 @@ class Command:
 
 _ALWAYS = ("policy", "point_estimates", "max_epsilon", o.RunOptions)
 _JUDGED = ("min_accuracy", "max_gap", *_ALWAYS)
-_TRAINING = (o.DataOptions, o.ModelOptions, o.PrivacyOptions, o.RecipeOptions)
-_LOADING = (o.DataOptions, "arch", "mean", "std", "outputs", "trust", "delta")
+_TRAINING = (o.DataOptions, o.ModelOptions, o.PrivacyOptions, o.RecipeOptions, o.RemedyOptions)
+_LOADING = (o.DataOptions, "arch", "mean", "std", "outputs", "heads", "trust", "delta")
 _TWIN = (o.BaselineOptions, "epochs", "steps", "batch_size")
 
 COMMANDS = (

@@ -25,9 +25,20 @@ from dpaudit.config.values import (
 )
 
 # Options that exclude each other. One given as a flag replaces any of its rivals in the config.
-RIVALS = (("sigma", "epsilon", "no_privacy"), ("epochs", "steps"), ("twin", "baseline"))
+RIVALS = (("sigma", "epsilon", "no_privacy"), ("epochs", "steps"), ("twin", "baseline"), ("user", "simulate_users"))
 # Options that name something to read.
-INPUT_PATHS = ("data", "test_data", "metadata", "public_data", "baseline", "predictions", "policy", "against")
+INPUT_PATHS = (
+    "data",
+    "test_data",
+    "metadata",
+    "public_data",
+    "init",
+    "backbone",
+    "baseline",
+    "predictions",
+    "policy",
+    "against",
+)
 
 
 def option(default: Any, metavar: str | None, help: str) -> Any:
@@ -86,6 +97,8 @@ class SourceOptions(Options):
         None, "PIXELS", "Resize a folder's images to this square."
     )
     metadata: PathText | None = option(None, "TABLE", "A table of image file names and --group columns.")
+    pad: Annotated[int, Field(ge=0, le=256)] = option(0, "PIXELS", "Add a border to images, to study weak features.")
+    pad_with: Literal["zeros", "noise"] = option("zeros", "zeros|noise", "What the border holds.")
     ranges: dict[Text, Range] = option({}, None, "The public [low, high] of each numeric column.")
     categories: dict[Text, Names] = option({}, None, "The public values of each categorical column.")
     synthetic: SyntheticOptions = option(
@@ -95,7 +108,22 @@ class SourceOptions(Options):
     )
 
 
-class DataOptions(SourceOptions, ColumnOptions):
+class UserOptions(Options):
+    """Privacy for each user"""
+
+    user: Text | None = option(None, "COL", "The column that says whose row it is. ε then protects whole users.")
+    simulate_users: Annotated[Count, Field(ge=2, le=10**5)] | None = option(
+        None, "N", "Deal the rows to this many simulated users."
+    )
+    classes_per_user: Count = option(2, "N", "The classes that each simulated user holds.")
+    personal_heads: bool = option(False, "", "CENTAUR: share a private body, and give each user their own head.")
+
+    @property
+    def has_users(self) -> bool:
+        return bool(self.user or self.simulate_users)
+
+
+class DataOptions(SourceOptions, ColumnOptions, UserOptions):
     """Everything that decides which rows a model is trained and tested on."""
 
 
@@ -116,6 +144,10 @@ class ModelOptions(Options):
     outputs: Literal["logits", "probabilities"] | None = option(
         None, "logits|probabilities", "What your own model returns. Detected by default."
     )
+    initialisation: Literal["lecun", "he", "ntk", "xavier"] | None = option(
+        None, "lecun|he|ntk|xavier", "How to draw the first weights. By default, as the architecture does."
+    )
+    heads: PathText | None = option(None, "FILE", "The file of personal heads. By default, beside the checkpoint.")
     trust: bool = option(False, "", "Allow model files and configs that can run code.")
 
 
@@ -148,11 +180,42 @@ class RecipeOptions(Options):
     chunk_size: Count | None = option(None, "N", "Records computed at once. Changes memory and speed only.")
 
 
+class RemedyOptions(Options):
+    """Remedies"""
+
+    clipping: Literal["flat", "automatic", "global-adapt"] = option("flat", "RULE", "flat, automatic or global-adapt.")
+    adapt_rate: OpenShare = option(0.1, "SHARE", "For global-adapt: the share of gradients meant to be near its bound.")
+    freeze: Decay = option(0.0, "SHARE", "Freeze this share of hidden units, those that contribute least.")
+    freeze_at: Annotated[list[OpenShare], CommaListed, Distinct] = option(
+        [], "WHEN", "The points of the run at which to freeze an equal part. By default 0.25,0.5."
+    )
+    augment: Annotated[int, Field(ge=0, le=1024)] = option(
+        0, "K", "Average K random views of each image, then clip once."
+    )
+    augment_with: Annotated[list[Literal["shift", "flip"]], CommaListed] = option(
+        [], "shift,flip", "The kinds of view. By default shift, and flip for colour images."
+    )
+    init: PathText | None = option(None, "MODEL", "Start from this model. On the same rows, its ε is added.")
+    backbone: PathText | None = option(None, "NAME", "Start from a timm model: its name on the hub, or a folder.")
+    backbone_size: Annotated[int, Field(ge=32, le=1024)] | None = option(
+        None, "PIXELS", "The size at which the backbone sees images. By default at most 160."
+    )
+    tune: Literal["head", "all"] | None = option(
+        None, "head|all", "The layers to fine-tune. By default all for --init, and the head for --backbone."
+    )
+    hidden_state: bool = option(False, "", "Train a regularised logistic model under the hidden-state bounds.")
+    feature_norm: Annotated[Positive, Field(le=1e6)] = option(
+        1.0, "R", "For --hidden-state: the length that features are scaled to."
+    )
+
+
 class SaveOptions(Options):
     """Saving"""
 
     out: PathText | None = option(None, "PATH", "Where to write the checkpoint. For train, model.pt.")
     release: PathText | None = option(None, "PATH", "Also write a safetensors file that is fit to share.")
+    resume: bool = option(False, "", "Finish the interrupted run that was writing to --out.")
+    save_every: NonNegative = option(60.0, "SECONDS", "How often a private run saves itself for --resume.")
 
 
 class BaselineOptions(Options):
@@ -187,7 +250,7 @@ class AttackOptions(Options):
         "How far an input may move; on tables, a share of each column's range. Repeats; 8/255 is valid.",
     )
     norm: Literal["linf", "l2"] = option("linf", "linf|l2", "The norm that the radius is measured in.")
-    strength: Literal["pgd"] = option("pgd", "pgd", "The attack to run.")
+    strength: Literal["pgd", "strong"] = option("pgd", "pgd|strong", "strong adds APGD, FAB and Square after PGD.")
     attack_steps: Count = option(20, "N", "PGD steps.")
     attack_rows: Count | None = option(None, "N", "Attack a random sample of this many test rows.")
     accuracy_only: bool = option(False, "", "Stop at each record's first failure: faster, but gives no loss.")
@@ -252,6 +315,7 @@ class Settings(
     ModelOptions,
     PrivacyOptions,
     RecipeOptions,
+    RemedyOptions,
     SaveOptions,
     BaselineOptions,
     DisparityOptions,
@@ -273,6 +337,8 @@ class Settings(
             chosen = ["--" + name.replace("_", "-") for name in rivals if getattr(self, name)]
             if len(chosen) > 1:
                 raise ValueError(f"{' and '.join(chosen)} exclude each other; give only one")
+        if self.personal_heads and not self.has_users:
+            raise ValueError("--personal-heads needs --user or --simulate-users")
         return self
 
     def given(self, *names: str) -> bool:
@@ -304,5 +370,6 @@ class Settings(
 PANELS: tuple[type[Options], ...] = (
     SourceOptions,
     ColumnOptions,
+    UserOptions,
     *Settings.__bases__[1:],
 )

@@ -4,6 +4,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from dpaudit.data.column import MISSING, Column, tidy
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
 from dpaudit.data.table import Table
-from dpaudit.data.table_source import MAX_CLASSES
+from dpaudit.data.table_source import MAX_CLASSES, read_users
 from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 
@@ -43,7 +44,14 @@ def read_npz(path: Path, options: DataOptions) -> Source:
         if absent := [name + suffix for name in wanted if name.lower() + suffix not in arrays]:
             raise InputError(f"{path} has no array {absent[0]!r} for --group. It holds {listing(arrays)}.")
         groups = {name: arrays[name.lower() + suffix] for name in wanted}
-        parts.append(array_part(arrays[f"x{suffix}"], arrays[f"y{suffix}"], groups, options, str(path), notes))
+        part = array_part(arrays[f"x{suffix}"], arrays[f"y{suffix}"], groups, options, str(path), notes)
+        if options.user and (users := arrays.get(options.user.lower() + suffix)) is not None:
+            if users.shape != (len(part),):
+                raise InputError(f"In {path}, {options.user + suffix} needs one value for each row.")
+            part = replace(part, users=read_users(Column.of(users), str(path), options, notes))
+        elif options.user:
+            raise InputError(f"{path} has no array {options.user + suffix!r} for --user. It holds {listing(arrays)}.")
+        parts.append(part)
     return array_source(parts[0], parts[1] if len(parts) > 1 else None, notes)
 
 

@@ -11,11 +11,16 @@ from dpaudit.data.layout import encode_rows, fit_layout
 from dpaudit.data.sources import read_source
 from dpaudit.data.splits import stratified_split, thinned
 from dpaudit.data.table import Table
+from dpaudit.data.transforms import pad_source
+from dpaudit.data.users import split_users
 from dpaudit.errors import InputError
 
 
 def load_source(options: DataOptions, layout: Layout | None = None) -> Source:
     """Read --data, with its test split replaced by --test-data if that is given."""
+    if layout and layout.kind == "image" and options.pad:
+        channels, height, width = layout.shape
+        layout = layout.model_copy(update={"shape": (channels, height - 2 * options.pad, width - 2 * options.pad)})
     source = read_source(options.data, options, layout)
     if options.test_data is None:
         return source
@@ -44,8 +49,11 @@ def assemble(
 ) -> Dataset:
     """Split and encode. Without `split`, a source that has no test split is all test rows."""
     notes, caveats = list(source.notes), list[str]()
+    source = pad_source(source, options) if options.pad else source
     train, test = source.main, source.test
-    if test is None and split:
+    if options.has_users:
+        train, test = split_users(source, options, split, notes)
+    elif test is None and split:
         kept, held = stratified_split(train.labels.codes, options.test_fraction, options.split_seed)
         train, test = train.take(kept), train.take(held)
     elif test is None:

@@ -42,6 +42,10 @@ class Column:
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.names))
 
+    def members(self) -> list[np.ndarray]:
+        """The rows that hold each name."""
+        return np.split(np.argsort(self.codes, kind="stable"), np.cumsum(self.counts())[:-1])
+
     def present(self) -> list[str]:
         return [name for name, count in zip(self.names, self.counts(), strict=True) if count]
 

@@ -21,6 +21,7 @@ class Part:
     features: np.ndarray | Table
     labels: Column
     groups: dict[str, Column] = field(default_factory=dict)
+    users: Column | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -28,7 +29,7 @@ class Part:
     def take(self, rows: np.ndarray) -> "Part":
         features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
         groups = {name: column.take(rows) for name, column in self.groups.items()}
-        return Part(features, self.labels.take(rows), groups)
+        return Part(features, self.labels.take(rows), groups, self.users and self.users.take(rows))
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Feature(Record):
     low: float = 0.0
     high: float = 0.0
     center: float = 0.0
-    scale: float = Field(1.0, gt=0)
+    scale: float = Field(default=1.0, gt=0)
 
 
 class Layout(Record):
@@ -81,19 +82,23 @@ class Rows:
     x: np.ndarray
     y: np.ndarray
     groups: dict[str, Column] = field(default_factory=dict)
+    users: Column | None = None
     features: dict[str, np.ndarray] = field(default_factory=dict, init=False, compare=False, repr=False)  # A cache.
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: np.ndarray) -> "Rows":
-        return Rows(self.x[rows], self.y[rows], {name: group.take(rows) for name, group in self.groups.items()})
+        groups = {name: group.take(rows) for name, group in self.groups.items()}
+        taken = Rows(self.x[rows], self.y[rows], groups, self.users and self.users.take(rows))
+        taken.features.update({key: values[rows] for key, values in self.features.items()})
+        return taken
 
     def hashes(self) -> np.ndarray:
-        """A 64-bit hash of each record's input and label, to recognise training rows later."""
+        """A 64-bit hash of each record's input, to recognise training rows later."""
         digests = bytearray()
-        for record, label in zip(self.x, self.y.tolist(), strict=True):
-            digests += hashlib.sha1(record.tobytes() + b"%d" % label, usedforsecurity=False).digest()[:8]
+        for record in self.x:
+            digests += hashlib.sha1(record.tobytes(), usedforsecurity=False).digest()[:8]
         return np.frombuffer(digests, "<i8")
 
 
@@ -108,3 +113,6 @@ class Dataset:
 
     def warn(self, *warnings: str) -> "Dataset":
         return replace(self, warnings=(*self.warnings, *warnings))
+
+    def with_caveats(self, caveats: list[str]) -> "Dataset":
+        return replace(self, caveats=(*self.caveats, *caveats))

@@ -14,19 +14,22 @@ from dpaudit.errors import InputError, listing
 _SLACK = 1e-6  # Of the range: rounding may leave a pixel at -3e-8.
 
 
+def classes_of(source: Source, train: Part, test: Part, options: DataOptions) -> tuple[list[str], list[str]]:
+    """The class names, and a caveat if the rows had to be consulted for them."""
+    label = header_key(options.label or "")
+    if declared := options.classes or next((v for k, v in options.categories.items() if header_key(k) == label), []):
+        return declared, []
+    keep_case = source.kind != "table" or options.keep_case
+    classes = list(tidy(concatenate([train.labels, test.labels]), "the labels", keep_case, []).names)
+    caveat = "The class names were read from the data, outside ε. Declare `classes` to avoid that."
+    return classes, [] if source.is_standard else [caveat]
+
+
 def fit_layout(
     source: Source, train: Part, test: Part, options: DataOptions, notes: list[str], foreign: bool = False
 ) -> tuple[Layout, list[str]]:
     """The layout, and caveats for what it takes from the rows. A foreign model does its own scaling."""
-    caveats = []
-    label = header_key(options.label or "")
-    classes = options.classes or next((v for k, v in options.categories.items() if header_key(k) == label), [])
-    if not classes:
-        classes = list(tidy(concatenate([train.labels, test.labels]), "the labels", True, []).names)
-        if source.kind == "table" and not options.keep_case:
-            classes = list(tidy(concatenate([train.labels, test.labels]), "the labels", False, []).names)
-        if not source.is_standard:
-            caveats.append("The class names were read from the data, outside ε. Declare `classes` to avoid that.")
+    classes, caveats = classes_of(source, train, test, options)
     if len(classes) < 2 and not foreign:
         raise InputError(f"The data has only one class, {listing(classes)}. A classifier needs two or more.")
     if isinstance(train.features, Table):
@@ -86,7 +89,9 @@ def encode_rows(part: Part, layout: Layout, options: DataOptions, name: str, not
     if isinstance(part.features, Table) != (layout.kind == "table"):
         raise InputError(f"The model expects {layout.kind} data, which {name} is not. Check --data.")
     if isinstance(part.features, Table):
-        return Rows(table_features.encode(part.features, layout.features, options.keep_case, notes), y, part.groups)
+        return Rows(
+            table_features.encode(part.features, layout.features, options.keep_case, notes), y, part.groups, part.users
+        )
     x = part.features
     if x.shape[1:] != layout.shape:
         if [n for n in x.shape[1:] if n > 1] != [n for n in layout.shape if n > 1]:
@@ -103,7 +108,7 @@ def encode_rows(part: Part, layout: Layout, options: DataOptions, name: str, not
                 f"{name} has values from {least:g} to {most:g}, outside the bounds [{low:g}, {high:g}]. "
                 "Rescale the data, or declare the range that the model was trained on with --bounds."
             )
-    return Rows(x, y, part.groups)
+    return Rows(x, y, part.groups, part.users)
 
 
 def _labels_as_indices(labels: Column, classes: list[str], y: np.ndarray, name: str, notes: list[str]) -> np.ndarray:

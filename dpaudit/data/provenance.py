@@ -32,7 +32,9 @@ class Provenance:
         for name in _PATHS:
             if values[name] and not is_builtin(values[name]) and os.path.exists(values[name]):
                 values[name] = os.path.abspath(values[name])
-        return cls(DataOptions(**values), _digest(train, test), np.unique(train), float(np.isin(test, train).mean()))
+        return cls(
+            DataOptions(**values), _digest(dataset, train, test), np.unique(train), float(np.isin(test, train).mean())
+        )
 
     def moved(self, old_folder: str, new_folder: Path) -> "Provenance":
         """Follow data that has moved along with the checkpoint."""
@@ -45,12 +47,13 @@ class Provenance:
         return replace(self, options=self.options.model_copy(update=changes))
 
 
-def _digest(train: np.ndarray, test: np.ndarray) -> str:
-    return hashlib.sha256(train.tobytes() + b"|" + test.tobytes()).hexdigest()
+def _digest(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> str:
+    parts = (train, dataset.train.y, test, dataset.test.y)
+    return hashlib.sha256(b"|".join(part.astype("<i8").tobytes() for part in parts)).hexdigest()
 
 
 def fingerprint(dataset: Dataset) -> str:
-    return _digest(dataset.train.hashes(), dataset.test.hashes())
+    return _digest(dataset, dataset.train.hashes(), dataset.test.hashes())
 
 
 def reload(

@@ -20,8 +20,19 @@ def read_table_source(path: str, options: DataOptions) -> Source:
     label = table.find(options.label, "--label")
     notes = table.notes
     table, labels = labelled_rows(table, label, options.keep_case, notes)
-    part = Part(table, labels, read_groups(table, options, notes))
-    return Source("table", part, notes=notes, not_features=(label,))
+    user = table.find(options.user, "--user") if options.user else None
+    users = read_users(table.columns[user], path, options, notes) if user else None
+    part = Part(table, labels, read_groups(table, options, notes), users)
+    return Source("table", part, notes=notes, not_features=(label, user or label))
+
+
+def read_users(column: Column, name: str, options: DataOptions, notes: list[str]) -> Column:
+    users = tidy(column, "the users", options.keep_case, notes)
+    if MISSING in users.present():
+        raise InputError(
+            f"Some rows of {name} have no {options.user!r}, so their user cannot be protected. Fill it in."
+        )
+    return users
 
 
 def labelled_rows(table: Table, label: str, keep_case: bool, notes: list[str]) -> tuple[Table, Column]:

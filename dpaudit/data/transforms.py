@@ -1,11 +1,55 @@
 """Changes to whole sets of images."""
 
+import hashlib
+from dataclasses import replace
+
 import numpy as np
-from scipy import ndimage
+
+from dpaudit.config import DataOptions
+from dpaudit.data.dataset import Part, Source
+from dpaudit.errors import InputError
 
 
 def rotate_images(x: np.ndarray, degrees: float) -> np.ndarray:
     """Turn (N, C, H, W) images anticlockwise about their centre, filling corners with the nearest pixel."""
+    from scipy import ndimage
+
     if degrees % 90 == 0 and (x.shape[2] == x.shape[3] or degrees % 180 == 0):
         return np.rot90(x, int(degrees // 90), (2, 3)).copy()
     return ndimage.rotate(x, degrees, axes=(2, 3), reshape=False, order=1, mode="nearest")
+
+
+def add_noise(x: np.ndarray, std: float, bounds: tuple[float, float] | None, seed: int) -> np.ndarray:
+    """Gaussian noise in the data's own units, kept within its bounds."""
+    noise = std * np.random.default_rng([seed, 30]).standard_normal(x.shape, np.float32)
+    if x.dtype == np.uint8:
+        return (x + 255 * noise).round().clip(0, 255).astype(np.uint8)
+    return (x + noise).clip(*bounds) if bounds else x + noise
+
+
+def shrink_into_border(x: np.ndarray, border: int) -> np.ndarray:
+    """Pad with zeros and resize back, so that the image keeps its size and its subject gets smaller."""
+    from scipy import ndimage
+
+    padded = np.pad(x, [(0, 0), (0, 0), (border, border), (border, border)])
+    return ndimage.zoom(padded, np.divide(x.shape, padded.shape), order=1)
+
+
+def pad_images(x: np.ndarray, border: int, noise: bool) -> np.ndarray:
+    n, channels, height, width = x.shape
+    padded = np.zeros((n, channels, height + 2 * border, width + 2 * border), np.uint8)
+    for image, out in zip(x, padded, strict=True) if noise else ():
+        # Uniform noise that follows from the image, so that a record is the same wherever it turns up.
+        out.flat = np.frombuffer(hashlib.shake_128(image.tobytes()).digest(out.size), np.uint8)
+    padded[:, :, border:-border, border:-border] = x
+    return padded
+
+
+def pad_source(source: Source, options: DataOptions) -> Source:
+    def padded(part: Part) -> Part:
+        x = part.features
+        if not isinstance(x, np.ndarray) or x.ndim != 4 or x.dtype != np.uint8:
+            raise InputError("--pad applies to 8-bit images only. Leave it out.")
+        return replace(part, features=pad_images(x, options.pad, options.pad_with == "noise"))
+
+    return replace(source, main=padded(source.main), test=source.test and padded(source.test))

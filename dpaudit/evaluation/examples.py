@@ -18,6 +18,7 @@ class Examples:
     loss: np.ndarray | None = None
     margin: np.ndarray | None = None  # The true class's logit minus the best other one.
     baseline_correct: np.ndarray | None = None
+    users: Column | None = None
 
     @classmethod
     def from_logits(cls, logits: np.ndarray, rows: Rows, classes: list[str]) -> "Examples":
@@ -31,7 +32,7 @@ class Examples:
     @classmethod
     def join(cls, parts: list["Examples"], rows: Rows) -> "Examples":
         columns = [np.concatenate([getattr(p, name) for p in parts]) for name in ("prediction", "loss", "margin")]
-        return cls(parts[0].classes, rows.y, rows.groups, *columns)
+        return cls(parts[0].classes, rows.y, rows.groups, columns[0], columns[1], columns[2], users=rows.users)
 
     def __len__(self) -> int:
         return len(self.label)

@@ -18,10 +18,14 @@ def predict(model: Classifier, rows: Rows, device: torch.device) -> Examples:
     set_eval(model.to(device))
     network, inputs = model.trainable(), Inputs(model, rows, device)
     chunk = choose_chunk(network, inputs.sample()[0])
+    owners = model.heads.rows_of(rows.users) if model.heads else None
     parts = []
     for start in range(0, len(rows), chunk):
         indices = np.arange(start, min(start + chunk, len(rows)))
-        logits = network(inputs.get(indices)[0]).double().cpu().numpy()
+        scores = network(inputs.get(indices)[0]).cpu()
+        if model.heads and owners is not None:
+            scores = model.heads.apply_to(scores[:, None], model.heads.weights[owners[indices]])[:, 0]
+        logits = scores.double().numpy()
         if not np.isfinite(logits).all():
             row = start + int(np.isfinite(logits).all(1).argmin())
             raise InputError(f"The model returns NaN or infinity for row {row}. Check its weights and input scale.")

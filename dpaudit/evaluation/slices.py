@@ -14,7 +14,7 @@ from dpaudit.record import Interval, Record
 class Keyed(Record):
     """A figure about one class, one group, or one class within a group."""
 
-    class_name: str | None = Field(None, alias="class")
+    class_name: str | None = Field(default=None, alias="class")
     group: dict[str, str] | None = None
 
     @property

@@ -23,6 +23,7 @@ class TwoLayerCNN(nn.Module):
         size = shape[0] * math.ceil(shape[1] / 2) * math.ceil(shape[2] / 2) if len(shape) == 3 else shape[-1]
         self.filters = nn.Linear(size, classes * self.width, bias=False)
         nn.init.normal_(self.filters.weight, std=0.01)
+        vars(self.filters)["unit_groups"] = classes  # Freezing takes an equal share from each class.
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
@@ -37,6 +38,14 @@ def linear(shape: Shape, classes: int, width: int | None) -> nn.Module:
     nn.init.zeros_(layer.weight)  # The loss is convex, so a random start would only be noise.
     nn.init.zeros_(layer.bias)
     return nn.Sequential(nn.Flatten(), layer)
+
+
+def logistic_layer(features: int, classes: int) -> nn.Module:
+    """One logit for two classes, since only that loss stays convex when its gradient is clipped."""
+    layer = nn.Linear(features, 1 if classes == 2 else classes)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 def mlp(shape: Shape, classes: int, width: int | None) -> nn.Module:

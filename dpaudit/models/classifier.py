@@ -1,6 +1,7 @@
 """A network together with its preprocessing, and the description that rebuilds it."""
 
-from typing import Literal
+import hashlib
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 
 from dpaudit.data.dataset import Layout
 from dpaudit.errors import InputError, suggest
-from dpaudit.models.architectures import ARCHITECTURES
-from dpaudit.models.preprocessing import Arrange, Scattering, Standardise, TableEncoder
+from dpaudit.models.architectures import ARCHITECTURES, logistic_layer
+from dpaudit.models.backbones import BackboneSpec, backbone_network
+from dpaudit.models.personal import PersonalHeads
+from dpaudit.models.preprocessing import Arrange, FixedLength, Scattering, Standardise, TableEncoder
 from dpaudit.record import Record
 
 MAX_PARAMETERS = 300_000_000
@@ -18,17 +21,23 @@ MAX_PARAMETERS = 300_000_000
 class ModelSpec(Record):
     arch: str
     layout: Layout
-    width: int | None = Field(None, ge=1)
+    width: int | None = Field(default=None, ge=1)
     mean: list[float] = Field(default_factory=list)
     std: list[float] = Field(default_factory=list)
+    initialisation: str | None = None
+    backbone: BackboneSpec | None = None
+    head_only: bool = False  # All layers but the last are frozen.
+    feature_norm: float | None = Field(default=None, gt=0)  # The last layer's inputs are scaled to this length.
+    personal: bool = False  # The network is a body only, and each user has a head of their own.
     # For networks that dpaudit did not build:
     input_form: str = "plain"
     outputs: Literal["logits", "probabilities"] = "logits"
     raw_columns: bool = False  # A table's columns go in unencoded.
+    folded: bool = False  # Its BatchNorm layers became constants.
 
     @property
     def is_builtin(self) -> bool:
-        return self.arch in ARCHITECTURES
+        return self.arch in ARCHITECTURES or self.backbone is not None
 
 
 class AsLogits(nn.Module):
@@ -57,21 +66,48 @@ class Classifier(nn.Module):
         super().__init__()
         self.spec, self.steps, self.net = spec, steps, net
         self.as_logits = AsLogits(spec.outputs)
+        self.heads: PersonalHeads | None = None
+        self.frozen = 0  # The leading layers that never train, and so count as preprocessing.
+        if spec.head_only:
+            head = [layer for layer in net.modules() if list(layer.parameters(recurse=False))][-1]
+            net.requires_grad_(False)
+            head.requires_grad_()
+            if type(net) is nn.Sequential and head in list(net):
+                self.frozen = list(net).index(head)
+
+    def _layers(self) -> list[nn.Module]:
+        return list(self.net.children()) if self.frozen else [self.net]
 
     def prepare(self, x: Tensor) -> Tensor:
         x = self.steps(x.float().div_(255) if x.dtype == torch.uint8 else x)
-        return x.contiguous(memory_format=torch.channels_last) if self.spec.is_builtin and x.ndim == 4 else x
+        if self.spec.is_builtin and x.ndim == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
+        for layer in self._layers()[: self.frozen]:
+            x = layer(x)
+        return x
 
     @property
     def is_costly_to_prepare(self) -> bool:
-        return any(isinstance(step, Scattering) for step in self.steps)
+        return bool(self.frozen) or any(isinstance(step, Scattering) for step in self.steps)
+
+    def digest(self, frozen_only: bool = False) -> str:
+        """Identifies the preprocessing and weights, or just those that `prepare` uses."""
+        fields = {"arch", "mean", "std", "layout", "backbone", "feature_norm"}
+        digest = hashlib.sha256(self.spec.model_dump_json(include=fields).encode())
+        for layer in self._layers()[: self.frozen if frozen_only else None]:
+            for tensor in layer.state_dict().values():
+                digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
+        return digest.hexdigest()
 
     def trainable(self) -> nn.Module:
         """The part that takes prepared inputs."""
-        return nn.Sequential(self.net, self.as_logits)
+        return nn.Sequential(*self._layers()[self.frozen :], self.as_logits)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.as_logits(self.net(self.prepare(x)))
+        x = self.prepare(x)
+        for layer in self._layers()[self.frozen :]:
+            x = layer(x)
+        return self.as_logits(x)
 
 
 def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn.Sequential, tuple[int, ...]]:
@@ -103,13 +139,23 @@ def build_classifier(spec: ModelSpec, net: nn.Module | None = None) -> Classifie
     if not spec.is_builtin:
         raise InputError(f"Unknown architecture {spec.arch!r}. {suggest(spec.arch, ARCHITECTURES)}")
     steps, shape = build_steps(spec)
-    build, arguments = ARCHITECTURES[spec.arch], (shape, len(spec.layout.classes), spec.width)
     with torch.device("meta"):
-        size = sum(parameter.numel() for parameter in build(*arguments).parameters())
+        size = sum(parameter.numel() for parameter in _network(spec, shape).parameters())
     if size > MAX_PARAMETERS:
         raise InputError(
             f"{spec.arch} would have {size:,} parameters on this data; the limit is {MAX_PARAMETERS:,}. "
             "Lower --width or --image-size."
         )
-    net = build(*arguments).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Classifier(spec, steps, net)
+    return Classifier(spec, steps, _network(spec, shape).to(memory_format=torch.channels_last))
+
+
+def _network(spec: ModelSpec, shape: tuple[int, ...]) -> nn.Module:
+    classes = len(spec.layout.classes)
+    net: Any = (
+        backbone_network(spec.backbone, classes)
+        if spec.backbone
+        else ARCHITECTURES[spec.arch](shape, classes, spec.width)
+    )
+    if spec.feature_norm:
+        return nn.Sequential(*net[:-1], FixedLength(spec.feature_norm), logistic_layer(net[-1].in_features, classes))
+    return net[:-1] if spec.personal else net

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
-from dpaudit.models.factory import users_code
+from dpaudit.models.factory import call_factory, is_factory, users_code
 
 _WEIGHT_KEYS = ("module_state_dict", "state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = {"_module", "module", "_orig_mod"}
@@ -42,6 +42,17 @@ class ModelFile:
     module: nn.Module | None = None
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     extras: Mapping[str, Any] = field(default_factory=dict)
+
+    def network(self, path: str, arch: str | None) -> nn.Module:
+        """The module, or the user's factory with these weights."""
+        if self.module is not None:
+            return self.module
+        if not arch or not is_factory(arch):
+            raise InputError(f"{path} holds weights but no architecture. Pass --arch file.py:factory to build it.")
+        with torch.random.fork_rng(devices=[]):
+            net = call_factory(arch)
+        load_weights(net, self.weights, path)
+        return net
 
 
 def open_model_file(path: str, trust: bool) -> ModelFile:

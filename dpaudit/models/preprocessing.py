@@ -78,6 +78,17 @@ class Arrange(nn.Module):
         return x.to(self.dtype).contiguous()
 
 
+class FixedLength(nn.Module):
+    """Scales each record's features to one length, which bounds a logistic loss's smoothness."""
+
+    def __init__(self, length: float) -> None:
+        super().__init__()
+        self.length = length
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.length * functional.normalize(x, dim=1)
+
+
 class Scattering(nn.Module):
     """The wavelet scattering transform, then a group norm without weights. Gradients reach the pixels."""
 

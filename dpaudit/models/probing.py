@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def plain_copy(module: nn.Module) -> nn.Module:
         module = module.get_submodule("_module")
     # Opacus's hooks belong to its wrapper. Copying them would copy that too, so they are mapped to nothing.
     tables = [table for layer in module.modules() for table in (layer._forward_hooks, layer._backward_hooks)]
-    memo = {
+    memo: dict[int, Any] = {
         id(table): type(table)()
         for table in tables
         if any("opacus" in getattr(getattr(hook, "func", hook), "__module__", "") for hook in table.values())

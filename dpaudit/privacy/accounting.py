@@ -13,10 +13,7 @@ import numpy as np
 
 from dpaudit.errors import InputError
 from dpaudit.privacy.gaussian import gaussian_epsilon
-from dpaudit.privacy.plan import AUDIT_CAVEAT, Plan, Privacy
-
-# Stretches of training, each as (noise multiplier, sample rate, steps).
-History = tuple[tuple[float, float, int], ...]
+from dpaudit.privacy.plan import AUDIT_CAVEAT, History, Plan, Privacy
 
 # Opacus's own orders stop at 63, which cannot show an ε below 0.1.
 ORDERS = np.array([1.05, 1.1, 1.25, 1.5, 1.75, 2.5, 3.5, 4.5, *range(2, 33), 40, 48, 64, 96, 128, 256, 512, 1024])
@@ -90,15 +87,16 @@ def _prv_epsilon(history: History, delta: float, rough: float, reach: float) -> 
 @lru_cache(maxsize=128)
 def calibrate(target: float, sample_rate: float, steps: int, delta: float, before: History = ()) -> float:
     """A noise multiplier whose ε, with that of `before`, is at most `target` and within 0.5% of it."""
-
-    def excess(z: float) -> float:
-        epsilon = spent((*before, (z, sample_rate, steps)), delta).epsilon
-        return math.log(max(epsilon, 1e-12) / target)
-
+    if before and (already := spent(before, delta).epsilon) >= target:
+        raise InputError(f"Earlier training has spent ε = {already:.3g} on these rows already. Raise --epsilon.")
     guess = math.hypot(0.7, sample_rate * math.sqrt(steps * math.log(1 / delta)) / target)
-    z = _solve(excess, min(guess, NOISE_RANGE[1]))
+    return solve_noise(lambda z: spent((*before, (z, sample_rate, steps)), delta).epsilon, target, guess)
+
+
+def solve_noise(epsilon_of: Callable[[float], float], target: float, guess: float) -> float:
+    z = _solve(lambda z: math.log(max(epsilon_of(z), 1e-12) / target), min(guess, NOISE_RANGE[1]))
     if z is None:
-        raise InputError(f"No amount of noise reaches ε = {target:g} at δ = {delta:g}. Raise --epsilon.")
+        raise InputError(f"No amount of noise reaches ε = {target:g}. Raise --epsilon or --delta.")
     return z
 
 
@@ -127,22 +125,26 @@ def _solve(excess: Callable[[float], float], z: float) -> float | None:
 
 def account(plan: Plan, caveats: Iterable[str] = ()) -> Privacy:
     """The privacy record of a run that follows `plan`."""
-    epsilon, accountant = spent(((plan.noise_multiplier, plan.sample_rate, plan.steps),), plan.delta)
+    epsilon, accountant = spent(plan.history(), plan.delta)
     return Privacy(
         epsilon=epsilon,
         delta=plan.delta,
         noise_multiplier=plan.noise_multiplier,
         max_grad_norm=plan.max_grad_norm,
         sample_rate=plan.sample_rate,
-        steps=plan.steps,
+        steps=sum(steps for _, _, steps in plan.history()),
+        history=plan.history(),
+        unit=plan.unit,
+        neighbours=f"add or remove one {plan.unit}",
         batch_size=plan.batch_size,
         accountant=accountant,
-        caveats=[AUDIT_CAVEAT, *caveats],
+        caveats=list(dict.fromkeys([AUDIT_CAVEAT, *caveats])),
     )
 
 
 def running_bound(plan: Plan) -> Callable[[int], float]:
     """A bound on ε after each step that is cheap enough for a progress bar."""
-    final = spent(((plan.noise_multiplier, plan.sample_rate, plan.steps),), plan.delta).epsilon
-    per_step = _step_rdp(plan.noise_multiplier, plan.sample_rate)
-    return lambda step: min(final, rdp_epsilon(per_step * step, plan.delta))
+    final = spent(plan.history(), plan.delta).epsilon
+    per_step = _step_rdp(*plan.history()[-1][:2])
+    before = sum(_step_rdp(z, q) * steps for z, q, steps in plan.earlier)
+    return lambda step: min(final, rdp_epsilon(before + per_step * step, plan.delta))

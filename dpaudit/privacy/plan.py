@@ -1,8 +1,13 @@
 """The one description of a private run, and the record of what it spent."""
 
+import math
+
 from pydantic import Field
 
 from dpaudit.record import Record
+
+# Stretches of training, each as (noise multiplier, sample rate, steps).
+History = tuple[tuple[float, float, int], ...]
 
 AUDIT_CAVEAT = "ε covers the weights of this one run. It does not cover audit figures or tuning across runs."
 SEED_CAVEAT = "The noise came from --seed. Whoever knows or guesses the seed can regenerate and remove it."
@@ -18,6 +23,17 @@ class Plan(Record):
     noise_multiplier: float = Field(gt=0)
     max_grad_norm: float = Field(gt=0)
     delta: float = Field(gt=0, lt=1)
+    count_noise: float | None = Field(default=None, gt=0)  # On a count that is taken from the same batches.
+    earlier: History = ()  # Training that the same records have been through already.
+    unit: str = "record"  # What `records` counts.
+
+    def history(self) -> History:
+        """Two Gaussian releases from one batch are a single one, whose inverse variances add."""
+        z = self.noise_multiplier
+        return (
+            *self.earlier,
+            (z / math.hypot(1, z / self.count_noise) if self.count_noise else z, self.sample_rate, self.steps),
+        )
 
     @property
     def batch_size(self) -> float:
@@ -42,7 +58,9 @@ class Privacy(Record):
     accountant: str | None
     caveats: list[str]
     unit: str = "record"
+    neighbours: str | None = None
     batch_size: float | None = None
+    history: History | None = None  # All that the accountant was given, from which ε can be recomputed.
     reason: str | None = None
 
     @classmethod

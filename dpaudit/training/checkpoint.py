@@ -1,31 +1,34 @@
 """dpaudit's two model files.
 
 A checkpoint is a dict that `torch.load(weights_only=True)` opens: `dpaudit` (a JSON header), `state_dict`
-and `train_hashes`. It can tell whether a record was trained on, so it is as private as the data.
+and `train_hashes`, plus `earlier_hashes` and `start` after fine-tuning. It can tell whether a record was trained on, so it is as private as the data.
 A release is a safetensors file whose header holds the architecture, preprocessing and privacy record only.
 """
 
 import io
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors.torch
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 
 from dpaudit.config import DataOptions
 from dpaudit.data.provenance import Provenance
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
+from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 from dpaudit.models.factory import call_factory, is_factory
 from dpaudit.models.model_files import ModelFile, load_weights
-from dpaudit.privacy.plan import Privacy
+from dpaudit.privacy.plan import History, Privacy
 from dpaudit.record import Record
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.recipe import Recipe
+from dpaudit.training.transfer import Stage
 
 FORMAT_VERSION = 1
 
@@ -37,12 +40,19 @@ class _Origin(Record):
     folder: str  # Where the checkpoint was written, to find data that moves with it.
 
 
+class _Earlier(Record):
+    history: History | None
+    duplicate_rate: float
+    unit: str
+
+
 class _Header(Record):
     format_version: int
     model: ModelSpec
     privacy: Privacy
     recipe: Recipe | None = None
     origin: _Origin | None = None
+    earlier: list[_Earlier] = Field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,18 @@ class Stored:
     privacy: Privacy
     recipe: Recipe | None = None
     provenance: Provenance | None = None
+    earlier: list[Stage] = field(default_factory=list)
+    start: Mapping[str, Tensor] | None = None  # The pre-trained weights that the run began from.
+
+    def stages(self) -> list[Stage]:
+        """Every training that these weights have been through."""
+        history, source = self.privacy.history, self.provenance
+        if source is None:
+            if history is None and self.privacy.epsilon is not None:
+                raise InputError("This model's ε is not DP-SGD's, so further training cannot be added to it.")
+            return [Stage(history, None, unit=self.privacy.unit)]
+        own = Stage(history and history[-1:], source.train_hashes, source.duplicate_rate, self.privacy.unit)
+        return [*self.earlier, own]
 
 
 def _weights(model: Classifier) -> dict[str, Tensor]:
@@ -72,6 +94,12 @@ def save_checkpoint(path: str | Path, stored: Stored) -> None:
         )
         header = header.model_copy(update={"origin": origin})
         content["train_hashes"] = torch.tensor(source.train_hashes)
+    if stored.earlier:
+        earlier = [_Earlier(history=s.history, duplicate_rate=s.duplicate_rate, unit=s.unit) for s in stored.earlier]
+        header = header.model_copy(update={"earlier": earlier})
+        content["earlier_hashes"] = [None if s.hashes is None else torch.tensor(s.hashes) for s in stored.earlier]
+    if stored.start is not None:
+        content["start"] = {key: value.cpu() for key, value in stored.start.items()}
     buffer = io.BytesIO()
     torch.save({"dpaudit": header.model_dump_json(), **content}, buffer)
     write_atomically(path, buffer.getvalue(), private=True)
@@ -81,7 +109,9 @@ def save_release(path: str | Path, stored: Stored) -> None:
     spec = stored.model.spec
     spec = spec.model_copy(update={"arch": "custom"}) if is_factory(spec.arch) else spec  # It may hold a path.
     header = _Header(format_version=FORMAT_VERSION, model=spec, privacy=stored.privacy)
-    write_atomically(path, safetensors.torch.save(_weights(stored.model), {"dpaudit": header.model_dump_json()}))
+    write_atomically(
+        path, safetensors.torch.save(_weights(stored.model), {"dpaudit": header.model_dump_json(exclude={"earlier"})})
+    )
 
 
 def is_ours(file: ModelFile) -> bool:
@@ -100,7 +130,8 @@ def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored
             if arch is None:
                 named = spec.arch if is_factory(spec.arch) else "file.py:factory"
                 raise InputError(f"{path} holds your own architecture. Pass --arch {named} to run its code.")
-            model = build_classifier(spec.model_copy(update={"arch": arch}), call_factory(arch))
+            net = fold_batch_norm(call_factory(arch)) if spec.folded else call_factory(arch)
+            model = build_classifier(spec.model_copy(update={"arch": arch}), net)
     load_weights(model.net, file.weights, path)
     provenance = None
     if origin := header.origin:
@@ -109,7 +140,12 @@ def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored
             raise InputError(f"{path} is damaged: its record of training rows is missing. Train it again.")
         provenance = Provenance(origin.options, origin.fingerprint, hashes.numpy(), origin.duplicate_rate)
         provenance = provenance.moved(origin.folder, Path(path).absolute().parent)
-    return Stored(model.eval(), header.privacy, header.recipe, provenance)
+    rows = file.extras.get("earlier_hashes") or [None] * len(header.earlier)
+    earlier = [
+        Stage(stage.history, None if hashes is None else hashes.numpy(), stage.duplicate_rate, stage.unit)
+        for stage, hashes in zip(header.earlier, rows, strict=True)
+    ]
+    return Stored(model.eval(), header.privacy, header.recipe, provenance, earlier, file.extras.get("start"))
 
 
 def _read_header(file: ModelFile, path: str) -> _Header:

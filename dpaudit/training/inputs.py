@@ -9,6 +9,7 @@ from torch import Tensor
 from dpaudit import progress
 from dpaudit.data.dataset import Rows
 from dpaudit.models.classifier import Classifier
+from dpaudit.training.augmentation import random_views
 
 
 class Inputs:
@@ -16,13 +17,18 @@ class Inputs:
 
     def __init__(self, model: Classifier, rows: Rows, device: torch.device) -> None:
         self.model, self.rows, self.device = model, rows, device
+        self.key = ""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @torch.no_grad()
-    def get(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+    def get(self, indices: np.ndarray, views: int = 1, augment: list[str] | None = None) -> tuple[Tensor, Tensor]:
         y = torch.from_numpy(self.rows.y[indices]).to(self.device)
+        if augment:
+            x = torch.from_numpy(self.rows.x[indices]).to(self.device)
+            x = random_views(x.float().div_(255) if x.dtype == torch.uint8 else x, views, augment)
+            return self.model.prepare(x), y.repeat_interleave(views)
         if self.model.is_costly_to_prepare:
             return torch.from_numpy(self._features()[indices]).to(self.device), y
         return self._prepare(indices), y
@@ -38,12 +44,12 @@ class Inputs:
 
     def _features(self) -> np.ndarray:
         # Kept with the rows, so that twins, probes and audits of the same preprocessing share them.
-        key = self.model.spec.model_dump_json(include={"arch", "mean", "std", "layout"})
+        key = self.key = self.key or self.model.digest(frozen_only=True)
         if key not in self.rows.features:
             features = np.empty((len(self), *self.sample(1)[0].shape[1:]), np.float32)
             with progress.task("Computing features", len(self)) as update:
-                for start in range(0, len(self), 256):
-                    indices = np.arange(start, min(start + 256, len(self)))
+                for start in range(0, len(self), 32):
+                    indices = np.arange(start, min(start + 32, len(self)))
                     features[indices] = self._prepare(indices).cpu().numpy()
                     update(start + len(indices), "")
             self.rows.features[key] = features

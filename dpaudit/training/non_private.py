@@ -21,20 +21,26 @@ _AVERAGE = 0.99
 
 
 def train_non_private(
-    model: Classifier, inputs: Inputs, recipe: Recipe, seed: int | None, compute: Compute, title: str
+    model: Classifier,
+    inputs: Inputs,
+    recipe: Recipe,
+    seed: int | None,
+    compute: Compute,
+    title: str,
+    kind: type[Trainer],
 ) -> tuple[Recipe, float]:
     """Train in place. Returns the recipe that was used, and the seconds that its run took."""
     if recipe.lr is not None:
-        return recipe, Trainer(model, inputs, recipe, None, Randomness(seed), compute).run(title)
+        return recipe, kind(model, inputs, recipe, None, Randomness(seed), compute).run(title)
     start = copy.deepcopy(model.net.state_dict())
-    before = _loss(model.to(compute.device), inputs)
-    lr = _search(model, inputs, recipe, compute)
+    before = _loss(model.to(compute.device).eval(), inputs)
+    lr = _search(model, inputs, recipe, compute, kind)
     for _ in range(3):
         # Averaging removes the jitter of a high rate, which would show up as a false cost to some class.
         tried = recipe.model_copy(update={"lr": float(f"{lr:.2g}"), "average": recipe.average or _AVERAGE})
         model.net.load_state_dict(start)
         try:
-            seconds = Trainer(model, inputs, tried, None, Randomness(seed), compute).run(title)
+            seconds = kind(model, inputs, tried, None, Randomness(seed), compute).run(title)
             if _loss(model, inputs) <= before * 1.01:
                 return tried, seconds
         except DivergedError:
@@ -43,7 +49,7 @@ def train_non_private(
     raise DivergedError("Training without privacy diverged at every learning rate tried. Set --lr or --twin-lr.")
 
 
-def _search(model: Classifier, inputs: Inputs, recipe: Recipe, compute: Compute) -> float:
+def _search(model: Classifier, inputs: Inputs, recipe: Recipe, compute: Compute, kind: type[Trainer]) -> float:
     """Climb a ladder of rates, by the training loss after a short run. No test row is looked at."""
     start = copy.deepcopy(model.net.state_dict())
     short = {
@@ -60,7 +66,7 @@ def _search(model: Classifier, inputs: Inputs, recipe: Recipe, compute: Compute)
             probe = recipe.model_copy(update=short | {"lr": first * _RUNG**rung})
             try:
                 with progress.listen(None):
-                    Trainer(model, inputs, probe, None, Randomness(0), compute).run()
+                    kind(model, inputs, probe, None, Randomness(0), compute).run()
                 losses[rung] = _loss(model, inputs)
             except DivergedError:
                 losses[rung] = math.inf

@@ -5,10 +5,12 @@ would be a fifth of a small model's step.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dpaudit.training.engines.base import Masks
 from dpaudit.training.recipe import Recipe
 
 _ADAM_DECAY, _ADAM_FLOOR = 0.999, 1e-8
@@ -34,6 +36,16 @@ class Optimizer:
         self.velocity = torch.zeros_like(gradient)
         self.squares = torch.zeros_like(gradient) if recipe.optimizer == "adam" else None
         self.average = self.weights.clone() if recipe.average else None
+        self.frozen: tuple[Tensor, Tensor] | None = None  # Which weights, and their values.
+
+    def freeze(self, masks: Masks) -> None:
+        """From now on no gradient, noise, momentum or decay moves the masked units."""
+        if masks:
+            frozen = torch.zeros_like(self.weights, dtype=torch.bool)
+            for parameter, mask in masks.items():
+                view = frozen.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset())
+                view[mask == 0] = True
+            self.frozen = frozen, self.weights.clone()
 
     def step(self) -> None:
         self.steps += 1
@@ -49,9 +61,18 @@ class Optimizer:
             if momentum:
                 gradient = torch.add(gradient, self.velocity, alpha=momentum, out=self.velocity)
             self.weights.sub_(gradient, alpha=self.lr)
+        if self.frozen is not None:
+            torch.where(*self.frozen, self.weights, out=self.weights)
         if self.average is not None:
             # The decay starts low, or the random initial weights would linger in a short run.
             self.average.lerp_(self.weights, 1 - min(self.recipe.average, self.steps / (self.steps + 9)))
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("steps", "velocity", "squares", "average")}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name in self.state():
+            setattr(self, name, state[name].to(self.weights) if isinstance(state[name], Tensor) else state[name])
 
     def finish(self) -> None:
         if self.average is not None:

@@ -1,26 +1,28 @@
 """Training a model from settings and a data set."""
 
-import copy
-from collections.abc import Callable
 from dataclasses import dataclass
-
-from torch import nn
 
 from dpaudit.config import Settings
 from dpaudit.data.dataset import Dataset, Rows
 from dpaudit.errors import InputError
-from dpaudit.models.architectures import DEFAULT_ARCHITECTURE
-from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
-from dpaudit.models.factory import call_factory, is_factory
-from dpaudit.models.probing import plain_copy, wrap_network
+from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.accounting import account
-from dpaudit.privacy.plan import SEED_CAVEAT, Privacy
+from dpaudit.privacy.plan import SEED_CAVEAT, Plan, Privacy
 from dpaudit.privacy.randomness import Randomness
-from dpaudit.training.devices import find_device, torch_seeded
+from dpaudit.training.building import new_model
+from dpaudit.training.devices import find_device
+from dpaudit.training.hidden_state import CyclicTrainer, resolve_hidden
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.loop import Compute, Trainer
 from dpaudit.training.non_private import train_non_private
 from dpaudit.training.recipe import Recipe, resolve
+from dpaudit.training.resume import Saver, resume_path
+from dpaudit.training.transfer import Inheritance
+from dpaudit.training.users import UserTrainer, final_heads
+
+TRAINERS: dict[str, type[Trainer]] = {"records": Trainer, "users": UserTrainer, "cyclic": CyclicTrainer}
+_PUBLIC_BACKBONE = "The backbone's weights are taken as public: ε holds only if they never saw these records."
+_HEADS_CAVEAT = "ε covers the shared body only. Each personal head is fitted without noise, and stays with its user."
 
 
 @dataclass(frozen=True)
@@ -37,70 +39,85 @@ def compute_of(settings: Settings) -> Compute:
     return Compute(find_device(settings.device), settings.engine, settings.chunk_size)
 
 
-def new_model(dataset: Dataset, settings: Settings, notes: list[str], net: nn.Module | None = None) -> Classifier:
-    """An untrained model for this data: a copy of `net`, the user's factory, or a built-in architecture."""
-    layout = dataset.layout
-    arch = "custom" if net is not None else settings.arch or DEFAULT_ARCHITECTURE[layout.kind]
-    mean, std = settings.mean, settings.std
-    if arch in ("cnn", "deep-cnn", "mlp", "linear", "two-layer-cnn") and not settings.given("mean", "std"):
-        # Photographs train better centred. These are round public figures, not statistics of the data.
-        is_colour = layout.kind == "image" and layout.shape[0] == 3 and layout.bounds == (0, 1)
-        mean, std = ([0.5], [0.25]) if is_colour else ([], [])
-    spec = ModelSpec(arch=arch, layout=layout, width=settings.width, mean=mean, std=std)
-    with torch_seeded(Randomness(settings.seed).torch_seed):
-        if net is None and not is_factory(arch):
-            return build_classifier(spec)
-        net = call_factory(arch) if net is None else plain_copy(net)
-        model, outputs = wrap_network(net, spec, dataset.train.x, settings.outputs, False, notes)
-    if outputs != len(layout.classes):
-        raise InputError(f"The model scores {outputs} classes, but the data has {len(layout.classes)}. Check --arch.")
-    return model
+def plan_run(
+    model: Classifier, dataset: Dataset, settings: Settings, notes: list[str], inherited: Inheritance | None = None
+) -> tuple[Recipe, Plan | None, Privacy]:
+    """What training would do, and what it would spend."""
+    inherited = inherited or Inheritance()
+    applies = {
+        SEED_CAVEAT: settings.seed is not None,
+        _PUBLIC_BACKBONE: model.spec.backbone,
+        _HEADS_CAVEAT: model.spec.personal,
+    }
+    caveats = [*dataset.caveats, *inherited.caveats, *(caveat for caveat, applied in applies.items() if applied)]
+    if settings.hidden_state:
+        return resolve_hidden(settings, model, len(dataset.train), caveats, notes)
+    users = dataset.train.users
+    units = len(users.present()) if users else len(dataset.train)
+    recipe, plan = resolve(settings, model.spec, units, notes, inherited.spent)
+    return recipe, plan, account(plan, caveats) if plan else Privacy.none()
 
 
 def train_model(
-    dataset: Dataset, settings: Settings, model: Classifier | None = None, title: str = "Training"
+    dataset: Dataset,
+    settings: Settings,
+    model: Classifier | None = None,
+    inherited: Inheritance | None = None,
+    resumable: bool = False,
 ) -> Trained:
-    """Train `model` in place, or a new one."""
+    """Train `model` in place, or a new one. A `resumable` run saves itself now and then, beside --out."""
     notes: list[str] = []
     compute = compute_of(settings)
     model = model if model is not None else new_model(dataset, settings, notes)
-    recipe, plan = resolve(settings, model.spec.arch, dataset.layout.kind, len(dataset.train), notes)
+    recipe, plan, privacy = plan_run(model, dataset, settings, notes, inherited)
     inputs = Inputs(model.to(compute.device), dataset.train, compute.device)
+    kind = TRAINERS[recipe.batches]
     if plan is None:
-        if settings.given("clip", "delta"):
-            notes.append("--clip and --delta have no effect with --no-privacy.")
-        recipe, seconds = train_non_private(model, inputs, recipe, settings.seed, compute, title)
-        return Trained(model, recipe, Privacy.none(), seconds, "plain", notes)
-    privacy = account(plan, [*dataset.caveats, *([SEED_CAVEAT] if settings.seed is not None else [])])
-    trainer = Trainer(model, inputs, recipe, plan, Randomness(settings.seed), compute)
-    seconds = trainer.run(title)
-    return Trained(model, recipe, privacy, seconds, trainer.engine_name, notes + trainer.notes)
+        if settings.resume:
+            raise InputError("--resume applies to private training only. Leave it out.")
+        if settings.given("clip", "delta", "clipping"):
+            notes.append("--clip, --clipping and --delta have no effect with --no-privacy.")
+        recipe, seconds = train_non_private(model, inputs, recipe, settings.seed, compute, "Training", kind)
+        engine = "plain"
+    else:
+        # A later stage must not repeat an earlier one's noise, even from the same seed.
+        trainer = kind(
+            model, inputs, recipe, plan, Randomness(settings.seed, inherited.steps if inherited else 0), compute
+        )
+        saver = _saver(trainer, settings, notes) if resumable and not settings.hidden_state else None
+        privacy = privacy.with_caveat(SEED_CAVEAT) if saver and saver.seeded else privacy
+        seconds, engine = trainer.run("Training", saver), trainer.engine_name
+        notes += trainer.notes
+    if model.spec.personal:
+        model.heads = final_heads(model, inputs)
+    return Trained(model, recipe, privacy, seconds, engine, notes)
 
 
-def untrained_copy(model: Classifier, seed: int, factory: Callable[[], nn.Module] | None = None) -> Classifier:
-    """The same architecture and preprocessing, with fresh weights."""
-    with torch_seeded(Randomness(seed).torch_seed):
-        if model.spec.is_builtin:
-            return build_classifier(model.spec)
-        if factory is not None:
-            return build_classifier(model.spec, factory())
-        net = copy.deepcopy(model.net)
-        for layer in net.modules():
-            if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
-                reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
-                if reset is None:
-                    raise InputError(
-                        f"A fresh copy of this model cannot be made, since {type(layer).__name__} cannot reset its "
-                        "weights. Pass --arch file.py:factory, or name a trained model with --baseline."
-                    )
-                reset()
-        return build_classifier(model.spec, net)
+def _saver(trainer: Trainer, settings: Settings, notes: list[str]) -> Saver | None:
+    if settings.out is None:
+        return None
+    saver, path = (
+        Saver(trainer, settings.out, settings.save_every, settings.seed is not None),
+        resume_path(settings.out),
+    )
+    if settings.resume and path.exists():
+        saver.resume()
+        notes.append(f"Resumed after step {trainer.optimizer.steps:,} of {trainer.steps:,}.")
+    elif settings.resume:
+        notes.append(f"There was no {path} to resume, so training started from the beginning.")
+    elif path.exists():
+        raise InputError(f"{path} holds an unfinished run. Pass --resume to finish it, or delete it to start again.")
+    return saver
 
 
 def train_twin(fresh: Classifier, rows: Rows, recipe: Recipe, settings: Settings) -> Trained:
     """The same architecture, rows, batches and steps, without clipping or noise."""
+    if fresh.spec.personal:
+        raise InputError("A model with personal heads has no twin. Train one with --no-privacy, and compare the two.")
     compute = compute_of(settings)
     inputs = Inputs(fresh.to(compute.device), rows, compute.device)
-    recipe = recipe.model_copy(update={"lr": settings.twin_lr})
-    recipe, seconds = train_non_private(fresh, inputs, recipe, settings.audit_seed, compute, "Training the twin")
+    batches = "users" if recipe.batches == "users" else "records"
+    recipe = recipe.model_copy(update={"lr": settings.twin_lr, "freeze": 0.0, "batches": batches})
+    kind = TRAINERS[batches]
+    recipe, seconds = train_non_private(fresh, inputs, recipe, settings.audit_seed, compute, "Training the twin", kind)
     return Trained(fresh, recipe, Privacy.none(), seconds, "plain", [])

@@ -10,6 +10,9 @@ from torch.nn import functional
 # From each record's gradient norm to the factor that its gradient is multiplied by.
 Scale = Callable[[Tensor], Tensor]
 
+# For a parameter with frozen output units: 1 for each unit that still trains, and 0 for the rest.
+Masks = dict[nn.Parameter, Tensor]
+
 # The label of a row that only pads a chunk. Its loss and gradient are exactly zero.
 IGNORED = -100
 
@@ -19,8 +22,11 @@ class Unsupported(Exception):
 
 
 class Engine(Protocol):
-    def add(self, x: Tensor, y: Tensor, scale: Scale) -> Tensor:
-        """Add the records' scaled gradients to each parameter's `.grad`, and return their norms."""
+    def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
+        """Add the records' scaled gradients to each parameter's `.grad`, and return their norms.
+
+        A record is `views` consecutive rows, whose gradients are averaged. Masked units count for nothing.
+        """
         ...
 
     def close(self) -> None:
@@ -41,9 +47,10 @@ def attach_gradient(model: nn.Module) -> Tensor:
     return flat
 
 
-def summed_loss(logits: Tensor, y: Tensor) -> Tensor:
+def summed_loss(logits: Tensor, y: Tensor, views: int = 1) -> Tensor:
     """Cross-entropy, summed and unweighted: any mean over the batch would couple its records."""
-    return functional.cross_entropy(logits, y, reduction="sum", ignore_index=IGNORED)
+    loss = functional.cross_entropy(logits, y, reduction="sum", ignore_index=IGNORED)
+    return loss / views if views > 1 else loss
 
 
 class PlainEngine:
@@ -52,8 +59,8 @@ class PlainEngine:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
-    def add(self, x: Tensor, y: Tensor, scale: Scale) -> Tensor:
-        loss = summed_loss(self.model(x), y)
+    def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
+        loss = summed_loss(self.model(x), y, views)
         loss.backward()
         return loss.detach()[None]
 

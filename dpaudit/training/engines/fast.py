@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from dpaudit.training.engines.base import Scale, Unsupported, summed_loss
+from dpaudit.training.engines.base import Masks, Scale, Unsupported, summed_loss
 from dpaudit.training.engines.layers import RULES
 from dpaudit.training.engines.pieces import Explicit, Piece
 
@@ -36,10 +36,10 @@ class FastEngine:
             self.calls.append((layer, inputs[0].detach(), inputs[0]._version, get_gradient_edge(output)))
         return output
 
-    def add(self, x: Tensor, y: Tensor, scale: Scale) -> Tensor:
-        self.calls = calls = []
-        loss = summed_loss(self.model(x), y)
-        self.calls = []
+    def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
+        self.calls.clear()
+        loss = summed_loss(self.model(x), y, views)
+        calls, self.calls = self.calls, []
         edges: Any = [call[3] for call in calls]
         gradients = list(torch.autograd.grad(loss, edges, allow_unused=True))
         del loss, edges
@@ -52,7 +52,11 @@ class FastEngine:
                 if a.shape[0] != x.shape[0] or a._version != version:
                     raise Unsupported("a layer's first axis is not the batch, or its input is changed in place")
                 for name, parameter in self.trained[layer]:
-                    piece = RULES[type(layer)][name](layer, a, g)
+                    live = g
+                    if masks and parameter in masks:
+                        live = g * masks[parameter].view(-1, *[1] * (0 if isinstance(layer, nn.Linear) else g.ndim - 2))
+                    piece = RULES[type(layer)][name](layer, a, live)
+                    piece = piece.merged(views) if views > 1 else piece
                     if parameter in pieces:  # A weight used twice has one gradient: the sum of both.
                         piece = Explicit(piece.explicit() + pieces[parameter].explicit())
                     pieces[parameter] = piece

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dpaudit.training.engines.convolution import convolution_weight
-from dpaudit.training.engines.pieces import Explicit, Factored, Outer, Piece, is_cheaper_factored
+from dpaudit.training.engines.pieces import Explicit, Factored, Outer, Piece
 
 
 def _linear_weight(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:
     if a.ndim == 2:
         return Outer(a, g)
-    piece = Factored(a.flatten(1, -2), g.flatten(1, -2))
-    return piece if is_cheaper_factored(piece.inputs.shape[1], a.shape[-1], g.shape[-1]) else Explicit(piece.explicit())
+    return Factored(a.flatten(1, -2), g.flatten(1, -2)).cheapest()
 
 
 def _linear_bias(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:

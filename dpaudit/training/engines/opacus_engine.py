@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.errors import brief
-from dpaudit.training.engines.base import Scale, Unsupported, summed_loss, trainable_parameters
+from dpaudit.training.engines.base import Masks, Scale, Unsupported, summed_loss, trainable_parameters
 
 
 class _OutOfPlace(TorchFunctionMode):
@@ -37,7 +37,7 @@ class OpacusEngine:
             self._remove_hooks()
             raise Unsupported(brief(error)) from None
 
-    def add(self, x: Tensor, y: Tensor, scale: Scale) -> Tensor:
+    def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
         # Autograd would add the unclipped gradient to `.grad`, so the sums are kept out of its way.
         sums = [parameter.grad for parameter in self.parameters]
         for parameter in self.parameters:
@@ -47,12 +47,18 @@ class OpacusEngine:
                 warnings.filterwarnings("ignore", message="Full backward hook")
                 with _OutOfPlace():
                     logits = self.wrapped(x)
-                summed_loss(logits, y).backward()
+                summed_loss(logits, y, views).backward()
             samples = [_take_samples(parameter, len(x)) for parameter in self.parameters]
         finally:
             for parameter, total in zip(self.parameters, sums, strict=True):
                 parameter.grad = total
-        norms = torch.stack([s.reshape(len(x), -1).norm(dim=1) for s in samples if s is not None]).norm(dim=0)
+        for index, (parameter, sample) in enumerate(zip(self.parameters, samples, strict=True)):
+            if sample is not None and views > 1:
+                sample = sample.unflatten(0, (-1, views)).sum(1)
+            if sample is not None and masks and parameter in masks:
+                sample = sample * masks[parameter].view(-1, *[1] * (parameter.ndim - 1))
+            samples[index] = sample
+        norms = torch.stack([s.reshape(len(s), -1).norm(dim=1) for s in samples if s is not None]).norm(dim=0)
         factors = scale(norms)
         for total, sample in zip(sums, samples, strict=True):
             if sample is not None and total is not None:

@@ -23,6 +23,10 @@ class Piece(Protocol):
         """The gradients themselves, shaped (records, *parameter.shape)."""
         ...
 
+    def merged(self, views: int) -> "Piece":
+        """The same, with each run of `views` records summed into one."""
+        ...
+
 
 class Explicit:
     """The gradients, shaped (records, *parameter.shape), in any dense memory order."""
@@ -46,6 +50,9 @@ class Explicit:
     def explicit(self) -> Tensor:
         return self.gradients
 
+    def merged(self, views: int) -> Piece:
+        return Explicit(self.gradients.unflatten(0, (-1, views)).sum(1))
+
 
 class Outer:
     """The outer product of one input row and one output gradient for each record."""
@@ -61,6 +68,9 @@ class Outer:
 
     def explicit(self) -> Tensor:
         return self.gradients[:, :, None] * self.inputs[:, None]
+
+    def merged(self, views: int) -> Piece:
+        return Factored(self.inputs[:, None], self.gradients[:, None]).merged(views)
 
 
 class Factored:
@@ -85,6 +95,16 @@ class Factored:
 
     def explicit(self) -> Tensor:
         return torch.bmm(self.gradients.mT, self.inputs)
+
+    def merged(self, views: int) -> Piece:
+        self.inputs, self.gradients = (
+            t.reshape(len(t) // views, -1, t.shape[2]) for t in (self.inputs, self.gradients)
+        )
+        return self.cheapest()
+
+    def cheapest(self) -> Piece:
+        _, positions, ins = self.inputs.shape
+        return self if is_cheaper_factored(positions, ins, self.gradients.shape[2]) else Explicit(self.explicit())
 
 
 def is_cheaper_factored(positions: int, ins: int, outs: int) -> bool:

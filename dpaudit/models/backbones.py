@@ -1,0 +1,113 @@
+"""Pre-trained image backbones through timm: by name from the model hub, or from a folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpaudit.errors import InputError, brief
+from dpaudit.record import Record
+
+DEFAULT_SIZE = 160
+
+
+class BackboneSpec(Record):
+    """Enough to rebuild the network without the hub; the weights are in the checkpoint."""
+
+    architecture: str
+    size: int
+    mean: list[float]
+    std: list[float]
+
+
+def _timm() -> Any:
+    try:
+        import timm
+    except ImportError:
+        raise InputError("--backbone needs timm. Install it with `pip install timm`.") from None
+    return timm
+
+
+def fetch_backbone(name: str, size: int | None) -> tuple[BackboneSpec, dict[str, Tensor]]:
+    """The backbone's description and weights, with BatchNorm folded in."""
+    timm = _timm()
+    is_folder = Path(name).is_dir()
+    if is_folder and not (Path(name) / "config.json").is_file():
+        raise InputError(f"The backbone folder {name} needs timm's config.json and model.safetensors.")
+    try:
+        source = f"local-dir:{name}" if is_folder else f"hf-hub:{name}" if "/" in name else name
+        network = timm.create_model(source, pretrained=True, num_classes=0)
+        config = network.pretrained_cfg
+        architecture = (
+            config.get("architecture") or json.loads((Path(name) / "config.json").read_text())["architecture"]
+        )
+    except Exception as error:  # The hub client and timm raise many types.
+        raise InputError(
+            f"Could not load the backbone {name} ({brief(error)}). Check its name and your connection, "
+            "or pass a folder that holds its config.json and model.safetensors."
+        ) from None
+    native = config["input_size"][-1]
+    if config.get("fixed_input_size") and size not in (None, native):
+        raise InputError(f"{name} takes only {native}-pixel images. Leave out --backbone-size.")
+    size = native if config.get("fixed_input_size") else size or min(native, DEFAULT_SIZE)
+    spec = BackboneSpec(architecture=architecture, size=size, mean=config["mean"], std=config["std"])
+    return spec, fold_batch_norm(network).state_dict()
+
+
+class ChannelScale(nn.Module):
+    """What a trained BatchNorm computes in evaluation mode, as constants. It never sees a batch's statistics."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+        self.register_buffer("scale", scale.detach())
+        self.register_buffer("shift", ((norm.bias if norm.affine else 0) - norm.running_mean * scale).detach())
+        self.act = getattr(norm, "act", None) or nn.Identity()  # timm fuses the activation into some norms.
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.ndim - 2))
+        return self.act(torch.addcmul(self.shift.view(shape), x, self.scale.view(shape)))
+
+
+def fold_batch_norm(network: nn.Module) -> nn.Module:
+    """Replace every BatchNorm that has running statistics, in place."""
+    for name, child in network.named_children():
+        is_norm = isinstance(child, nn.modules.batchnorm._BatchNorm) and child.running_var is not None
+        setattr(network, name, ChannelScale(child) if is_norm else fold_batch_norm(child))
+    return network
+
+
+class Resize(nn.Module):
+    """Any image as a backbone expects it: three channels, its size, its normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__()
+        self.size = spec.size
+        self.register_buffer("mean", torch.tensor(spec.mean)[:, None, None], persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std)[:, None, None], persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = ((x[:, :3] - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return functional.interpolate(x, (self.size, self.size), mode="bicubic", antialias=x.shape[-1] > self.size)
+
+
+def backbone_network(spec: BackboneSpec, classes: int) -> nn.Sequential:
+    """The backbone with fresh weights, then a head. Centring and scaling its features helps private training."""
+    timm = _timm()
+    if not timm.is_model(spec.architecture) or ":" in spec.architecture or not 8 <= spec.size <= 1024:
+        raise InputError(f"The backbone {spec.architecture!r} at {spec.size} pixels is unknown to timm. Upgrade timm.")
+    body = fold_batch_norm(timm.create_model(spec.architecture, pretrained=False, num_classes=0))
+    features = getattr(body, "head_hidden_size", body.num_features)
+    head = nn.Linear(features, classes)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return nn.Sequential(Resize(spec), body, nn.LayerNorm(features, elementwise_affine=False), head)
