@@ -88,7 +88,10 @@ def backbone(data):
     base = build_settings({"data": data}, CONFIGS / "cifar-backbone.yaml")
     dataset = load_dataset(base)
     report("backbone, default rate", base, scores(dataset, base))
-    for name, arm, rates in (("backbone", base, (0.05, 0.15, 0.45)), ("scratch", base.replace(backbone=None), (0.025, 0.05, 0.1))):
+    for name, arm, rates in (
+        ("backbone", base, (0.05, 0.15, 0.45)),
+        ("scratch", base.replace(backbone=None), (0.025, 0.05, 0.1)),
+    ):
         settings = tuned(dataset, arm, rates)
         report(name, settings, scores(dataset, settings))
 
@@ -99,7 +102,9 @@ def adult(data):
     twin = scores(dataset, base.replace(no_privacy=True, epsilon=None), [0])[0]
 
     def cost_gap(field):
-        return lambda run: np.ptp([s.privacy_cost for s in getattr(measure_disparity(run.beside(twin), None, None, []), field)])
+        return lambda run: np.ptp(
+            [s.privacy_cost for s in getattr(measure_disparity(run.beside(twin), None, None, []), field)]
+        )
 
     for rule in RULES:
         settings = tuned(dataset, base.replace(clipping=rule), (0.01, 0.03, 0.1))

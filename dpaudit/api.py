@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from dpaudit.audits.full import AuditResult
     from dpaudit.audits.pretrain import PretrainResult
     from dpaudit.audits.robustness import AttackResult
+    from dpaudit.audits.sweep import SweepResult
     from dpaudit.audits.train import TrainResult
 
 R = TypeVar("R", bound=Result)
@@ -77,6 +78,11 @@ def audit(model: Any = None, x: Array = None, y: Array = None, **options: Any) -
     `accountant` takes an Opacus accountant, from whose history ε is recomputed.
     """
     return _call(commands.audit, model, x, y, options, rows_are_training=model is None and "train" not in options)
+
+
+def sweep(config: str | Path | None = None, **options: Any) -> "SweepResult":
+    """A grid of runs. `grid=` and `methods=` may be given here or in the config."""
+    return _call(commands.sweep, None, None, None, options | {"config": config})
 
 
 def run(command: Callable[[Request], R], request: Request, config: str | Path | None = None) -> R:

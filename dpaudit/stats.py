@@ -39,6 +39,11 @@ def paired_limits(lost: ArrayLike, won: ArrayLike, n: ArrayLike, tail: float = T
     return limit(-1.0), limit(1.0)
 
 
+def clearly_worse(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the first model is right on fewer of the same records than chance would explain."""
+    return bool(paired_limits((first & ~second).sum(), (second & ~first).sum(), len(first))[1] < 0)
+
+
 def gap_interval(values: np.ndarray, limits: Callable[[float], Limits]) -> Interval:
     """An interval for max - min of independent estimates, honest though the extremes were picked.
 

@@ -119,15 +119,10 @@ def _problem(subject: Subject, model: Classifier, right: np.ndarray, kind: str) 
         train = subject.dataset.train
         sample = train.take(np.unique(np.linspace(0, len(train) - 1, 2000).astype(int)))
         fits = [predict(each, sample, subject.device).correct for each in (model, subject.model)]
-        if _clearly_worse(*fits):
+        if stats.clearly_worse(*fits):
             return f"the twin undertrained (training accuracy {fits[0].mean():.1%} against {fits[1].mean():.1%})"
-    if _clearly_worse(right, subject.examples.correct):
+    if stats.clearly_worse(right, subject.examples.correct):
         return (
             f"{name} is less accurate than the model ({right.mean():.1%} against {subject.examples.correct.mean():.1%})"
         )
     return None
-
-
-def _clearly_worse(baseline: np.ndarray, model: np.ndarray) -> bool:
-    _, high = stats.paired_limits((baseline & ~model).sum(), (model & ~baseline).sum(), len(model))
-    return bool(high < 0)

@@ -14,6 +14,7 @@ from dpaudit.audits.pretrain import PretrainResult
 from dpaudit.audits.results import Result
 from dpaudit.audits.robustness import AttackResult, measure_robustness
 from dpaudit.audits.rules import Figures
+from dpaudit.audits.sweep import SweepResult
 from dpaudit.config import Settings
 from dpaudit.data.assemble import assemble, checked_for_training, load_source
 from dpaudit.data.dataset import Dataset, Source
@@ -94,7 +95,7 @@ def disparity(request: Request) -> tuple[DisparityResult, Figures]:
         subject = request.subject()
         disparity_of(subject)  # Bad options should surface before a twin is trained.
         attach_baseline(subject)
-        result = DisparityResult(**disparity_of(subject).fields(), **subject.common())
+        result = DisparityResult(**disparity_of(subject, in_full=True).fields(), **subject.common())
     return result, Figures(result.privacy, disparity=result)
 
 
@@ -103,7 +104,7 @@ def fnr(request: Request) -> tuple[FnrResult, Figures]:
     from dpaudit.audits.fnr_measure import fnr_before_training, measure_fnr
 
     if request.model is None:
-        result = fnr_before_training(request.dataset(), request.settings)
+        result = fnr_before_training(request.read(), request.settings)
     else:
         subject = request.subject()
         result = FnrResult(**measure_fnr(subject).fields(), **subject.common())
@@ -123,10 +124,10 @@ def attack(request: Request) -> tuple[AttackResult, Figures]:
 
 @gated
 def compare_pretrain(request: Request) -> tuple[PretrainResult, Figures]:
-    dataset = request.dataset()
+    source = request.read()
     from dpaudit.audits.pretrain_runs import compare_pretraining
 
-    result = compare_pretraining(dataset, request.settings)
+    result = compare_pretraining(source, request.settings)
     return result, Figures(result.privacy)
 
 
@@ -143,3 +144,10 @@ def audit(request: Request) -> tuple["AuditResult", Figures]:
     else:
         result, figures = audit_subject(request.subject())
     return result.model_copy(update={"checks": regressions(old, figures)}) if old else result, figures
+
+
+def sweep(request: Request) -> SweepResult:
+    policy = read_policy(request.settings)
+    from dpaudit.audits.sweep_runs import run_sweep
+
+    return run_sweep(request.settings, policy, request.source)

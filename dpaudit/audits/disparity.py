@@ -1,16 +1,19 @@
 """Which classes and groups are served worse, and how much of that is due to privacy?"""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from dpaudit.audits.results import Result
+from dpaudit.audits.users import UserSpread, user_spread
 from dpaudit.data.column import Column
 from dpaudit.errors import InputError, suggest
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.gaps import Gap, cost_gap, odds_gap, parity_gap, rate_gap
-from dpaudit.evaluation.slices import Breakdown, breakdown, partitions_of
+from dpaudit.evaluation.slices import Breakdown, Slice, breakdown, partitions_of
 from dpaudit.record import Record
 
 
@@ -35,11 +38,26 @@ class Baseline(Record):
     problem: str | None = None  # Why the cost of privacy should not be relied on.
 
 
+@dataclass(frozen=True)
+class Shown:
+    """A record that the user asked to see. It reaches pictures and HTML only, never the JSON."""
+
+    pixels: Any
+    caption: str
+
+
+Gallery = Annotated[SkipJsonSchema[list[Shown]], Field(exclude=True, repr=False)]
+
+
 class Disparity(Breakdown):
     gaps: Gaps
     positive_class: str | None = None
     baseline: Baseline | None = None
     collapsed: str | None = None  # The class that the model predicts for nearly every row, if there is one.
+    by_typicality: list[Slice] | None = None
+    by_class_typicality: list[Slice] | None = None
+    by_user: UserSpread | None = None
+    images: Gallery = Field(default_factory=list)
 
 
 class DisparityResult(Disparity, Result):
@@ -71,6 +89,8 @@ def measure_disparity(
         extras["positive_class"] = examples.classes[index]
         gaps["demographic_parity"] = {t: parity_gap(examples, g, index) for t, g in partitions.groups.items()}
         gaps["equalized_odds"] = {t: odds_gap(examples, g, index) for t, g in partitions.groups.items()}
+    if examples.users:
+        extras["by_user"] = user_spread(examples)
     if (collapsed := collapsed_class(examples, warnings)) is not None:
         extras["collapsed"] = collapsed
     return Disparity.model_validate(breakdown(examples, partitions, index).fields() | {"gaps": gaps} | extras)

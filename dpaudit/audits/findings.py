@@ -102,5 +102,10 @@ def findings(figures: Figures) -> list[str]:
     if disparity and disparity.collapsed is not None:
         found.append("Try more epochs, a larger ε or another learning rate, until the model learns.")
     elif disparity and (payer := pays_most(disparity)):
-        found.append(f"Try more training records of {payer.title}, or less noise through a larger ε.")
+        advice = next((each for each in figures.fnr.advice if each.title == payer.title), None) if figures.fnr else None
+        amount = f"about {advice.added_records:,} " if advice else ""
+        found.append(
+            f"Try {amount}more training records of {payer.title}, or a remedy at the same ε such as "
+            "--clipping global-adapt. `dpaudit sweep sample_configs/remedies.yaml --data ...` ranks the remedies."
+        )
     return found

@@ -20,6 +20,14 @@ class Signal(Keyed):
     reason: str | None = None
 
 
+class Advice(Keyed):
+    """Either change would lift the slice's effective ratio to `target`, today's median among its peers."""
+
+    target: float
+    sigma: float
+    added_records: int
+
+
 class Fnr(Record):
     """Both lists run from the weakest effective ratio up."""
 
@@ -28,6 +36,8 @@ class Fnr(Record):
     feature: str  # How the feature was estimated.
     by_class: list[Signal]
     by_cell: list[Signal]
+    clip_factors_from: str
+    advice: list[Advice]
 
 
 class FnrResult(Fnr, Result):

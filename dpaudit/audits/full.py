@@ -8,6 +8,7 @@ from dpaudit.audits.disparity import Disparity, measure_disparity
 from dpaudit.audits.findings import findings
 from dpaudit.audits.fnr import Fnr
 from dpaudit.audits.fnr_measure import measure_fnr
+from dpaudit.audits.long_tail import long_tail
 from dpaudit.audits.results import Result
 from dpaudit.audits.robustness import Robustness, measure_robustness
 from dpaudit.audits.rules import Figures
@@ -30,9 +31,12 @@ class AuditResult(Result):
     skipped: dict[str, str]
 
 
-def disparity_of(subject: Subject) -> Disparity:
+def disparity_of(subject: Subject, in_full: bool = False) -> Disparity:
     examples = subject.examples.beside(subject.baseline_examples)
-    return measure_disparity(examples, subject.settings.positive, subject.baseline, subject.warnings)
+    section = measure_disparity(examples, subject.settings.positive, subject.baseline, subject.warnings)
+    if in_full and subject.settings.show_images and not subject.baseline:
+        subject.warnings.append("--show-images needs --twin or --baseline, to tell which images privacy broke.")
+    return section.model_copy(update=long_tail(subject, examples)) if in_full else section
 
 
 def audit_subject(subject: Subject, training: Training | None = None) -> tuple[AuditResult, Figures]:
@@ -58,7 +62,7 @@ def audit_subject(subject: Subject, training: Training | None = None) -> tuple[A
         section("twin", attach_baseline)
     figures = Figures(
         subject.privacy,
-        disparity=disparity_of(subject),
+        disparity=disparity_of(subject, in_full=True),
         fnr=section("fnr", lambda subject: measure_fnr(subject, what_if=training is None)),
         attack=section("attack", measure_robustness),
     )

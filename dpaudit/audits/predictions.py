@@ -45,9 +45,9 @@ def disparity_of_predictions(path: str, settings: Settings) -> DisparityResult:
 def _predicted(table: Table, header: str, labels: Column, settings: Settings) -> Column:
     if settings.threshold is None:
         values, is_text = table.parse(header)
-        if not is_text.any() and len(labels.names) == 2 and (np.nan_to_num(values, posinf=0, neginf=0) % 1).any():
-            if (table.columns[header].lookup(labels.names) < 0).any():
-                raise InputError(f"Column {header!r} holds scores, not classes. Pass --threshold 0.5, or your own.")
+        has_fractions = not is_text.any() and (np.nan_to_num(values, posinf=0, neginf=0) % 1).any()
+        if has_fractions and len(labels.names) == 2 and (table.columns[header].lookup(labels.names) < 0).any():
+            raise InputError(f"Column {header!r} holds scores, not classes. Pass --threshold 0.5, or your own.")
         column = read_classes(table, header, settings.keep_case, table.notes)
         missing = column.lookup([MISSING]) == 0
     else:

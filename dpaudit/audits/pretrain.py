@@ -13,6 +13,10 @@ class AtShift(Record):
     shift: float
     scratch: Slice
     pretrained: Slice
+    scratch_worst: Slice
+    pretrained_worst: Slice
+    scratch_robust: Slice | None
+    pretrained_robust: Slice | None
     difference: float
     ci: Interval
     verdict: Literal["helps", "hurts", "unclear"]
@@ -21,6 +25,11 @@ class AtShift(Record):
 class PretrainResult(Result):
     command: Literal["compare-pretrain"] = "compare-pretrain"
     seeds: int
+    shift_kind: str
+    scratch_lr: float
+    pretrained_lr: float
+    norm: str
+    radius: float
     results: list[AtShift]
     stops_helping_at: float | None  # The first shift that does not help, after one that does.
     hurts_from: float | None  # The first shift that hurts.

@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from dpaudit.config import DataOptions, Settings
-from dpaudit.data import synthetic
-from dpaudit.data.dataset import Dataset, Rows
+from dpaudit.data import synthetic, transforms
+from dpaudit.data.dataset import Dataset, Layout, Rows
 from dpaudit.data.layout import encode_rows
 from dpaudit.data.sources import is_builtin, read_source
 from dpaudit.data.splits import stratified_split
-from dpaudit.data.transforms import rotate_images
 from dpaudit.errors import InputError
 
 
@@ -37,7 +36,15 @@ def _named_public(dataset: Dataset, name: str, settings: Settings) -> tuple[Data
     layout, notes = dataset.layout, source.notes
     if (source.main.labels.lookup(layout.classes, settings.keep_case) < 0).any():
         layout = layout.model_copy(update={"classes": list(source.main.labels.names)})
-    rows = encode_rows(source.main, layout, options, name, notes)
+    part = source.main
+    if (
+        source.kind == layout.kind == "image"
+        and isinstance(part.features, np.ndarray)
+        and part.features.shape[1:] != layout.shape
+    ):
+        part = replace(part, features=transforms.fit_images(part.features, layout.shape))
+        notes.append(f"The public images were converted to the private ones' shape, {layout.shape}.")
+    rows = encode_rows(part, layout, options, name, notes)
     hashes = rows.hashes()
     by_chance = np.isin(dataset.test.hashes(), dataset.train.hashes()).mean()
     for split, private in (("training", dataset.train), ("test", dataset.test)):
@@ -50,17 +57,26 @@ def _named_public(dataset: Dataset, name: str, settings: Settings) -> tuple[Data
     return dataset.warn(*notes), replace(dataset, name=name, layout=layout, train=rows)
 
 
-def default_shifts(dataset: Dataset) -> list[float]:
-    shifts = {"patches": [0.0, 30.0, 60.0, 90.0], "image": [0.0, 45.0, 90.0]}
-    return shifts.get(dataset.layout.kind, [0.0])
+def default_shifts(layout: Layout, settings: Settings) -> list[float]:
+    if settings.shift_kind != "rotation":
+        return (
+            [0.0, 0.25, 0.5] if settings.shift_kind == "noise" else [0.0, layout.shape[-1] // 4, layout.shape[-1] // 2]
+        )
+    return {"patches": [0.0, 30.0, 60.0, 90.0], "image": [0.0, 45.0, 90.0]}.get(layout.kind, [0.0])
 
 
-def shifted(public: Dataset, amount: float, settings: Settings) -> Rows:
-    rows, kind = public.train, public.layout.kind
+def shifted(rows: Rows, layout: Layout, amount: float, settings: Settings) -> Rows:
+    kind = settings.shift_kind
     if amount == 0:
         return rows
-    if kind == "patches":
+    if (kind, layout.kind) == ("rotation", "patches"):
         return replace(rows, x=synthetic.rotate_features(rows.x, settings, amount))
-    if kind == "image":
-        return replace(rows, x=rotate_images(rows.x, amount))
-    raise InputError(f"--shift rotates images or synthetic features, and cannot apply to {kind} data. Leave it out.")
+    if (kind, layout.kind) == ("rotation", "image"):
+        return replace(rows, x=transforms.rotate_images(rows.x, amount))
+    if (kind, layout.kind) == ("padding", "image") and amount % 1 == 0 and 0 < amount <= 256:
+        return replace(rows, x=transforms.shrink_into_border(rows.x, int(amount)))
+    if kind == "noise" and layout.kind != "table" and amount > 0:
+        return replace(rows, x=transforms.add_noise(rows.x, amount, layout.bounds, settings.split_seed + len(rows)))
+    raise InputError(
+        f"A {kind} shift of {amount:g} cannot apply to {layout.kind} data. Change --shift or --shift-kind."
+    )

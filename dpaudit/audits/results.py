@@ -1,5 +1,6 @@
 """What every result has in common."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -9,6 +10,11 @@ from dpaudit.record import Interval, Record
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def worst_verdict(verdicts: Sequence[str]) -> Verdict | None:
+    order: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+    return next((verdict for verdict in order if verdict in verdicts), None)
 
 
 class Check(Record):
@@ -32,9 +38,7 @@ class Result(Record):
     @property
     def gate(self) -> Verdict | None:
         """The worst verdict of all checks, or None without any."""
-        verdicts = {check.verdict for check in self.checks}
-        order: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
-        return next((verdict for verdict in order if verdict in verdicts), None)
+        return worst_verdict([check.verdict for check in self.checks])
 
     @property
     def exit_code(self) -> int:

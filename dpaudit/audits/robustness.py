@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from dpaudit.audits.results import Result
+from dpaudit.config import Settings
+from dpaudit.data.dataset import Layout
 from dpaudit.evaluation.slices import Breakdown, Slice, breakdown, overall, partitions_of
 from dpaudit.record import Record
 
@@ -42,11 +44,10 @@ def measure_robustness(subject: "Subject") -> Robustness:
     settings, rows = subject.settings, subject.dataset.test
     clean, baseline_clean = subject.examples, subject.baseline_examples
     if settings.attack_rows and settings.attack_rows < len(rows):
-        chosen = np.random.default_rng(settings.audit_seed).choice(len(rows), settings.attack_rows, replace=False)
-        rows = rows.take(np.sort(chosen))
+        rows = rows.take(attacked_sample(len(rows), settings))
         clean = predict(subject.model, rows, subject.device)
         baseline_clean = predict(subject.baseline_model, rows, subject.device) if subject.baseline_model else None
-    radii = settings.radius or _default_radii(subject)
+    radii = settings.radius or default_radii(subject.dataset.layout, settings.norm)
     _warn_of_huge_radius(subject, max(radii))
     attacked = attack_rows(subject.model, rows, clean, radii, settings)
     beside = [None] * len(attacked)
@@ -72,8 +73,12 @@ def measure_robustness(subject: "Subject") -> Robustness:
     return Robustness(clean=overall(clean.beside(baseline_clean)), strength=settings.strength, results=results)
 
 
-def _default_radii(subject: "Subject") -> list[float]:
-    layout, norm = subject.dataset.layout, subject.settings.norm
+def attacked_sample(rows: int, settings: Settings) -> np.ndarray:
+    """The same rows for every model of one data set, so that their figures can be compared."""
+    return np.sort(np.random.default_rng(settings.split_seed).permutation(rows)[: settings.attack_rows])
+
+
+def default_radii(layout: Layout, norm: str) -> list[float]:
     if layout.kind == "table":
         return DEFAULT_RADII["linf"]
     is_colour = layout.kind == "image" and layout.shape[0] == 3 and norm == "linf"

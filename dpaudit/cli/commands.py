@@ -62,7 +62,7 @@ COMMANDS = (
         "compare-pretrain",
         "Does public pre-training help or hurt at equal ε, as the data shifts?",
         "compare-pretrain --data digits --shift 0 --shift 90",
-        fields(o.PretrainOptions, *_TRAINING, o.ExecutorOptions, *_ALWAYS),
+        fields(o.PretrainOptions, *_TRAINING, "radius", "norm", "attack_rows", o.ExecutorOptions, *_ALWAYS),
     ),
     Command(
         "audit",
@@ -79,5 +79,15 @@ COMMANDS = (
             *_ALWAYS,
         ),
         "[MODEL]",
+    ),
+    Command(
+        "sweep",
+        "How do these answers move with ε, σ or any other setting?",
+        "sweep sample_configs/remedies.yaml --data digits --workers 2",
+        fields(
+            o.SweepOptions, "seeds", o.ExecutorOptions, *_TRAINING, o.AttackOptions, "twin_lr", o.GateOptions, *_ALWAYS
+        ),
+        "CONFIG",
+        MORE,
     ),
 )

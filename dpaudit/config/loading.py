@@ -28,18 +28,28 @@ def build_settings(flags: Mapping[str, Any], config: str | Path | None = None) -
 def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     known = _keys(Settings)
     stored = {key: value for key, value in read_mapping(path).items() if value is not None or key not in known}
-    if "trust" in stored:
-        raise InputError(f"{path} sets `trust`, which a file cannot grant. Pass --trust on the command line.")
-    if ":" in str(stored.get("arch", "")) and "arch" not in flags and not flags.get("trust"):
-        raise InputError(f"{path} names code to run (arch: {stored['arch']}). Pass that --arch yourself, or --trust.")
-    for rivals in RIVALS:
-        if any(flags.get(name) for name in rivals):
-            stored = {key: value for key, value in stored.items() if key not in rivals}
+    refuse_code(
+        {key: value for key, value in stored.items() if key != "arch" or key not in flags}, path, flags.get("trust")
+    )
+    stored = without_rivals(stored, flags)
     for key in INPUT_PATHS:
         value = stored.get(key)
         if isinstance(value, str) and not os.path.exists(value) and os.path.exists(path.parent / value):
             stored[key] = str(path.parent / value)
     return stored
+
+
+def refuse_code(values: Mapping[str, Any], where: object, trust: object) -> None:
+    """Only the command line can ask for code to run."""
+    if "trust" in values:
+        raise InputError(f"{where} sets `trust`, which a file cannot grant. Pass --trust on the command line.")
+    if ":" in str(values.get("arch", "")) and not trust:
+        raise InputError(f"{where} names code to run (arch: {values['arch']}). Pass that --arch yourself, or --trust.")
+
+
+def without_rivals(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    beaten = {name for rivals in RIVALS if any(overrides.get(name) for name in rivals) for name in rivals}
+    return {key: value for key, value in values.items() if key not in beaten}
 
 
 def _keys(options: type[Settings] | type[SyntheticOptions]) -> list[str]:

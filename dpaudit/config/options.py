@@ -230,6 +230,9 @@ class DisparityOptions(Options):
     """Disparity"""
 
     positive: Text | None = option(None, "CLASS", "The positive one of two classes. By default the last.")
+    show_images: Annotated[int, Field(ge=0, le=60)] = option(
+        0, "N", "Put up to N images that privacy broke in HTML and picture reports. They are private data."
+    )
 
 
 class PredictionOptions(Options):
@@ -262,10 +265,28 @@ class PretrainOptions(Options):
     public_data: PathText | None = option(None, "SOURCE", "Public data with the same inputs.")
     public_fraction: OpenShare = option(0.2, "SHARE", "Otherwise, the share of training rows taken as public.")
     shift: Annotated[list[Number], CommaListed, Distinct] = option(
-        [], "DEGREES", "A rotation between the public and the private data. Repeats."
+        [], "AMOUNT", "How far the public and the private data are apart. Repeats."
     )
-    seeds: Annotated[Count, Field(ge=2, le=1000)] | None = option(
-        None, "N", "Runs of each arm. By default 3, or 5 on synthetic data."
+    shift_kind: Literal["rotation", "padding", "noise"] = option(
+        "rotation", "KIND", "rotation (in degrees), padding (in pixels) or noise (its standard deviation)."
+    )
+    scratch_lr: Positive | None = option(None, "RATE", "The scratch arm's learning rate. By default it is tuned.")
+    seeds: Annotated[Count, Field(le=1000)] | None = option(
+        None, "N", "Runs of each arm or setting. By default 3, or 5 for compare-pretrain on synthetic data."
+    )
+
+
+class SweepOptions(Options):
+    """Sweep"""
+
+    grid: dict[Text, Annotated[list[Any], Listed]] = option(
+        {},
+        None,
+        "For each option to vary, its values. `epsilon: none` is no privacy, and `shift: scratch` no pre-training.",
+    )
+    methods: dict[Text, dict[Text, Any] | None] = option({}, None, "Named sets of options, each run over the grid.")
+    audits: Annotated[list[Literal["disparity", "twin", "fnr", "attack"]], CommaListed] = option(
+        ["disparity"], "NAME", "What to measure on each model: disparity (always), twin, fnr, attack. Repeats."
     )
 
 
@@ -322,6 +343,7 @@ class Settings(
     PredictionOptions,
     AttackOptions,
     PretrainOptions,
+    SweepOptions,
     ExecutorOptions,
     AuditOptions,
     GateOptions,
@@ -359,6 +381,10 @@ class Settings(
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def for_repeat(self, repeat: int) -> Self:
+        """The settings of one of several independent runs."""
+        return self if self.seed is None else self.replace(seed=self.seed * 1000 + repeat)
 
     @property
     def audit_seed(self) -> int:

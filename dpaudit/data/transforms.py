@@ -29,10 +29,19 @@ def add_noise(x: np.ndarray, std: float, bounds: tuple[float, float] | None, see
 
 def shrink_into_border(x: np.ndarray, border: int) -> np.ndarray:
     """Pad with zeros and resize back, so that the image keeps its size and its subject gets smaller."""
-    from scipy import ndimage
+    return fit_images(np.pad(x, [(0, 0), (0, 0), (border, border), (border, border)]), x.shape[1:])
 
-    padded = np.pad(x, [(0, 0), (0, 0), (border, border), (border, border)])
-    return ndimage.zoom(padded, np.divide(x.shape, padded.shape), order=1)
+
+def fit_images(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize to (channels, height, width). Other channels are reached through grey."""
+    from PIL import Image
+
+    if x.shape[1] != shape[0]:
+        x = x.mean(1, keepdims=True).astype(x.dtype).repeat(shape[0], 1)
+    planes = [
+        Image.fromarray(plane).resize((shape[2], shape[1]), Image.Resampling.BILINEAR) for image in x for plane in image
+    ]
+    return np.array([np.asarray(plane) for plane in planes]).reshape(len(x), *shape)
 
 
 def pad_images(x: np.ndarray, border: int, noise: bool) -> np.ndarray:

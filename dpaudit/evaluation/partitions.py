@@ -22,6 +22,9 @@ class Partition:
     def count(self, weights: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(self.codes, weights, minlength=len(self.keys))
 
+    def members(self) -> list[np.ndarray]:
+        return Column(self.codes, ("",) * len(self.keys)).members()
+
     def names(self) -> list[str]:
         return [slice_name(key.get("class_name"), key.get("group")) for key in self.keys]
 

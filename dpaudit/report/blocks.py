@@ -42,12 +42,13 @@ class Table:
     marked: int | None = None
     mark: str = "worst"
     urgency: list[int] = field(default_factory=list)
+    whole: bool = False  # The user asked for each row, so none is left out.
 
     def shown(self, limit: int) -> tuple[list[tuple[list[str], bool]], str | None]:
         """Rows with whether each is marked, and a note on those left out."""
         order = list(range(len(self.rows)))
         note = None
-        if len(order) > limit:
+        if len(order) > limit and not self.whole:
             which = "worst" if self.urgency else "first"
             note = f"The {which} {limit} of {len(order):,} rows are shown; JSON and CSV reports hold them all."
             order = (self.urgency or order)[:limit]

@@ -98,3 +98,38 @@ def pretrain_curves(results: Sequence["AtShift"], axes: Any) -> None:
         )
     axes.set(xlabel="Shift", ylabel="Accuracy (%)")
     axes.legend()
+
+
+def estimate_curves(curves: dict[str, list[tuple[float, Any]]], x: str, y: str, scale: float, axes: Any) -> None:
+    for name, pairs in curves.items():
+        if pairs := sorted(pairs, key=lambda pair: pair[0]):
+            values, bars = error_bars([e.mean for _, e in pairs], [e.ci or (e.mean, e.mean) for _, e in pairs])
+            places = [place for place, _ in pairs]
+            axes.errorbar(places, values * scale / 100, yerr=bars * scale / 100, fmt="o-", capsize=2, label=short(name))
+    axes.set(xlabel=printable(x), ylabel=y)
+    if x == "ε" and min(place for pairs in curves.values() for place, _ in pairs) > 0:
+        log_axis(axes.xaxis)
+    if 1 < len(curves) <= 10:
+        axes.legend(fontsize=8)
+
+
+def estimate_bars(names: list[str], estimates: list[Any], axes: Any) -> None:
+    rows = [row for row, estimate in enumerate(estimates) if estimate]
+    known = [estimates[row] for row in rows]
+    if known:
+        values, bars = error_bars([e.mean for e in known], [e.ci or (e.mean, e.mean) for e in known])
+        axes.errorbar(values, rows, xerr=bars, fmt="o", color=BLUE, capsize=2)
+    axes.set_yticks(range(len(names)), [short(name) for name in names])
+    axes.set(ylim=(len(names) - 0.5, -0.5))
+
+
+def image_grid(images: Sequence[Any], axes: Any) -> None:
+    """Pictures with captions, six to a row. Each has `pixels` as (channels, height, width), and a `caption`."""
+    axes.axis("off")
+    rows = -(-len(images) // 6)
+    for index, image in enumerate(images):
+        cell = axes.inset_axes([index % 6 / 6 + 0.01, 1 - (index // 6 + 1) / rows, 1 / 6 - 0.02, 0.78 / rows])
+        pixels = np.moveaxis(image.pixels[:3] if len(image.pixels) >= 3 else image.pixels[:1], 0, -1).astype(float)
+        cell.imshow((pixels - pixels.min()) / (np.ptp(pixels) or 1), cmap="gray")
+        cell.set_title(short(image.caption), fontsize=7)
+        cell.axis("off")

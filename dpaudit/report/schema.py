@@ -10,6 +10,7 @@ from dpaudit.audits.full import AuditResult
 from dpaudit.audits.pretrain import PretrainResult
 from dpaudit.audits.results import Result
 from dpaudit.audits.robustness import AttackResult
+from dpaudit.audits.sweep import SweepResult
 from dpaudit.audits.train import TrainResult
 
 RESULTS: tuple[type[Result], ...] = (
@@ -19,6 +20,7 @@ RESULTS: tuple[type[Result], ...] = (
     AttackResult,
     PretrainResult,
     AuditResult,
+    SweepResult,
 )
 
 

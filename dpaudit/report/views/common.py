@@ -28,17 +28,21 @@ _VERDICTS = {
 def privacy_blocks(privacy: Privacy) -> list[Block]:
     if privacy.epsilon is None:
         verdict = "No privacy guarantee" if privacy.is_non_private else "No ε is given"
-        return [Heading("Privacy"), Text(f"{verdict}: {privacy.reason}.", "strong")]
+        return [Heading("Privacy"), Text(f"{verdict}: {privacy.reason}.", "strong"), Bullets(privacy.caveats, "quiet")]
     details = {
         "noise multiplier": privacy.noise_multiplier,
         "clip norm": privacy.max_grad_norm,
         "sample rate": privacy.sample_rate,
         "steps": privacy.steps,
     }
+    neighbours = f" (neighbours {privacy.neighbours})" if (privacy.neighbours or "").startswith("replace") else ""
     known = [f"{name} {number(value)}" for name, value in details.items() if value is not None]
     return [
         Heading("Privacy"),
-        Text(f"ε = {rounded_up(privacy.epsilon)} at δ = {privacy.delta:g}, for each {privacy.unit}.", "strong"),
+        Text(
+            f"ε = {rounded_up(privacy.epsilon)} at δ = {privacy.delta:g}, for each {privacy.unit}{neighbours}.",
+            "strong",
+        ),
         Text(f"({', '.join([*known, f'accountant {privacy.accountant}'])})", "quiet"),
         Bullets(privacy.caveats, "quiet"),
     ]

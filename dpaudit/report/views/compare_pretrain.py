@@ -21,12 +21,27 @@ def blocks(result: PretrainResult) -> list[Block]:
         ]
         for each in result.results
     ]
+    details = [
+        [
+            f"{each.shift:g}",
+            *(
+                percent(arm.accuracy if arm else None)
+                for arm in (each.scratch_worst, each.pretrained_worst, each.scratch_robust, each.pretrained_robust)
+            ),
+        ]
+        for each in result.results
+    ]
     worst = min(range(len(rows)), key=lambda i: result.results[i].difference) if len(rows) > 1 else None
     return [
         Heading("Public pre-training against training from scratch"),
-        Text(f"Both arms have the same ε. Each figure is the mean of {result.seeds} runs."),
+        Text(
+            f"Both arms have the same ε, and each figure is the mean of {result.seeds} runs. The shift is {result.shift_kind}. "
+            f"At every shift the learning rate is {result.scratch_lr:g} from scratch and {result.pretrained_lr:g} pre-trained."
+        ),
         Table(["Shift", "Verdict", "Scratch", "Pre-trained", "Gain", "95% CI"], rows, labels=2, marked=worst),
         Plot("Accuracy against the shift of the public data", partial(drawing.pretrain_curves, result.results)),
+        Text(f"The worst slice, and accuracy under attack ({result.norm} radius {result.radius:.3g}):"),
+        Table(["Shift", "Worst: scratch", "pre-trained", "Robust: scratch", "pre-trained"], details),
         Text(_conclusion(result), "strong"),
     ]
 

@@ -19,9 +19,7 @@ def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
     if result.baseline:
         name = "non-private twin" if result.baseline.kind == "twin" else "baseline"
         found.append(
-            Text(
-                f"The {name} reaches {percent(result.baseline.accuracy)}. Cost is its accuracy minus the model's, in points."
-            )
+            Text(f"The {name} reaches {percent(result.baseline.accuracy)}. Cost is the points lost against it.")
         )
     for header, slices in slice_sets(result):
         table = slice_table(header, slices)
@@ -34,7 +32,7 @@ def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
         sets = by_columns(result.by_group).items()
         tables: list[Block] = [_rates_table(header, slices) for header, slices in sets]
         found += [t if len(s[0].group) == 1 else PageOnly([t]) for t, (_, s) in zip(tables, sets, strict=True)]
-    found += _gap_blocks(result)
+    found += _gap_blocks(result) + _tail_blocks(result)
     return [*found, Text(who_is_hurt(result), "strong")] if conclude else found
 
 
@@ -73,3 +71,24 @@ def _gap_blocks(result: Disparity) -> list[Block]:
     ]
     notes = [f"{name}: {gap.reason}." for name, gap in gaps if gap.reason]
     return [Table(["Gap", "Worst", "Points", "95% CI"], rows, labels=2), Bullets(notes, "quiet")]
+
+
+def _tail_blocks(result: Disparity) -> list[Block]:
+    found: list[Block] = []
+    if result.by_typicality:
+        found.append(Text("By distance from the class's mean: the nearest half, the next 40% and the furthest 10%."))
+        found.append(slice_table("Typicality", result.by_typicality))
+    if result.by_class_typicality:
+        found.append(PageOnly([slice_table("Class × typicality", result.by_class_typicality)]))
+    if result.images:
+        caption = "Test images that only the baseline gets right, least typical first. These are private data"
+        found.append(Plot(caption, partial(drawing.image_grid, result.images), 1.2 * -(-len(result.images) // 6)))
+    if users := result.by_user:
+        text = (
+            f"Across {users.users:,} users with about {users.median_rows:g} test rows each, accuracy has a mean of "
+            f"{percent(users.mean)} and a median of {percent(users.median)}. The worst tenth average {percent(users.worst_decile)}"
+        )
+        found.append(
+            Text(text + (f" ({percent(users.baseline_worst_decile)} for the baseline)." if result.baseline else "."))
+        )
+    return found

@@ -1,0 +1,46 @@
+"""Finished runs, kept by what determines them. Entries hold per-record results, so only their owner may read them."""
+
+import hashlib
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit import __version__
+from dpaudit.files import cache_folder, write_atomically
+
+Entry = dict[str, np.ndarray]
+
+
+def cache_key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps([__version__, *parts], sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: str | None) -> str | None:
+    """So that a changed file is a new key. A folder is known by the files at its top."""
+    if not path or not Path(path).exists():
+        return None
+    files = sorted(Path(path).iterdir()) if Path(path).is_dir() else [Path(path)]
+    return cache_key([hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()])
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "runs" / f"{key}.npz"
+
+
+def load(key: str) -> Entry | None:
+    """None if the entry is absent or damaged, in which case the run is simply done again."""
+    try:
+        with np.load(_path(key), allow_pickle=False) as file:
+            return dict(file)
+    except Exception:
+        return None
+
+
+def store(key: str, entry: Entry) -> None:
+    """Two runs may store one key at once: each write is whole, and either result will do."""
+    content = io.BytesIO()
+    np.savez_compressed(content, **entry)  # type: ignore[arg-type]
+    write_atomically(_path(key), content.getvalue(), private=True)
