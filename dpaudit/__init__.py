@@ -6,10 +6,37 @@ from typing import TYPE_CHECKING, Any
 from dpaudit.errors import InputError
 
 if TYPE_CHECKING:
-    from dpaudit.api import attack, audit, compare_pretrain, disparity, fnr, train, write_report
+    from dpaudit.api import (
+        attack,
+        audit,
+        budget,
+        canary,
+        compare_pretrain,
+        disparity,
+        exposure,
+        fnr,
+        membership,
+        sweep,
+        train,
+        write_report,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "attack", "audit", "compare_pretrain", "disparity", "fnr", "train", "write_report"]
+__all__ = [
+    "InputError",
+    "attack",
+    "audit",
+    "budget",
+    "canary",
+    "compare_pretrain",
+    "disparity",
+    "exposure",
+    "fnr",
+    "membership",
+    "sweep",
+    "train",
+    "write_report",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,9 +27,13 @@ from dpaudit.files import check_outputs
 from dpaudit.report.formats import check_formats, write_report
 
 if TYPE_CHECKING:
+    from dpaudit.audits.budget import BudgetResult
+    from dpaudit.audits.canary import CanaryResult
     from dpaudit.audits.disparity import DisparityResult
+    from dpaudit.audits.exposure import ExposureResult
     from dpaudit.audits.fnr import FnrResult
     from dpaudit.audits.full import AuditResult
+    from dpaudit.audits.membership import MembershipResult
     from dpaudit.audits.pretrain import PretrainResult
     from dpaudit.audits.robustness import AttackResult
     from dpaudit.audits.sweep import SweepResult
@@ -83,6 +87,26 @@ def audit(model: Any = None, x: Array = None, y: Array = None, **options: Any) -
 def sweep(config: str | Path | None = None, **options: Any) -> "SweepResult":
     """A grid of runs. `grid=` and `methods=` may be given here or in the config."""
     return _call(commands.sweep, None, None, None, options | {"config": config})
+
+
+def membership(model: Any, x: Array = None, y: Array = None, **options: Any) -> "MembershipResult":
+    """Membership inference, with the test rows `x` and `y` as non-members and `train=(x, y)` as members."""
+    return _call(commands.membership, model, x, y, options)
+
+
+def canary(x: Array = None, y: Array = None, **options: Any) -> "CanaryResult":
+    """A lower bound on the ε of a training recipe, from one run on the training rows `x` and `y`."""
+    return _call(commands.canary, None, x, y, options, rows_are_training=True)
+
+
+def exposure(x: Array = None, y: Array = None, **options: Any) -> "ExposureResult":
+    """The leave-one-out distinguishability of the training rows `x` and `y`."""
+    return _call(commands.exposure, None, x, y, options, rows_are_training=True, test_is_needed=False)
+
+
+def budget(kind: str, config: str | Path | None = None, **options: Any) -> "BudgetResult":
+    """What a mechanism costs: `budget("dpsgd", sigma=1, sample_rate=0.01, steps=1000)`."""
+    return run(commands.budget, Request(build_settings(options, config, kind), kind), config)
 
 
 def run(command: Callable[[Request], R], request: Request, config: str | Path | None = None) -> R:

@@ -10,23 +10,23 @@ from dpaudit.models.classifier import Classifier
 from dpaudit.training.building import new_model, untrained_copy
 from dpaudit.training.continuing import Start
 from dpaudit.training.run import train_model
-from dpaudit.training.transfer import take_weights
+from dpaudit.training.transfer import Donor
 
 
-def pretrain(public: Dataset, settings: Settings, shift: float) -> Classifier:
+def pretrain(public: Dataset, settings: Settings, shift: float) -> Donor:
     """A model trained without privacy on the shifted public rows."""
     public = replace(public, train=shifted(public.train, public.layout, shift, settings))
     shared = ("arch", "width", "optimizer", "device", "mean", "std", "outputs", "initialisation")
     options = {name: getattr(settings, name) for name in shared if settings.given(name)}
-    return train_model(public, Settings(no_privacy=True, seed=settings.audit_seed, **options)).model.cpu()
+    return Donor.of(train_model(public, Settings(no_privacy=True, seed=settings.audit_seed, **options)).model)
 
 
-def from_donor(dataset: Dataset, donor: Classifier | None, settings: Settings) -> Classifier:
+def from_donor(dataset: Dataset, donor: Donor | None, settings: Settings) -> Classifier:
     """A new model, with the donor's weights if there is one."""
     model = new_model(dataset, settings.replace(tune=None), [])
     if donor is None:
         return model
-    take_weights(model, donor)
+    donor.give_to(model)
     return Classifier(model.spec.model_copy(update={"head_only": settings.tune == "head"}), model.steps, model.net)
 
 

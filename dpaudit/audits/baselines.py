@@ -65,7 +65,7 @@ def recipe_of(subject: Subject) -> Recipe:
         return subject.recipe.model_copy(update={"steps": subject.privacy.steps or subject.recipe.steps})
     privacy, settings, rows = (
         subject.privacy,
-        subject.settings.replace(no_privacy=True),
+        subject.settings.replace(no_privacy=True, sigma=None),
         len(subject.dataset.train),
     )
     if privacy.steps and privacy.sample_rate and not settings.given("epochs", "steps", "batch_size"):

@@ -18,6 +18,10 @@ def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([__version__, *parts], sort_keys=True, default=str).encode()).hexdigest()
 
 
+def digest_of(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"|".join(array.tobytes() for array in arrays)).hexdigest()
+
+
 def file_digest(path: str | None) -> str | None:
     """So that a changed file is a new key. A folder is known by the files at its top."""
     if not path or not Path(path).exists():

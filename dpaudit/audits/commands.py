@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dpaudit.audits.disparity import DisparityResult
 from dpaudit.audits.fnr import FnrResult
+from dpaudit.audits.membership import MembershipResult
 from dpaudit.audits.policy import judge, read_policy
 from dpaudit.audits.pretrain import PretrainResult
 from dpaudit.audits.results import Result
@@ -21,12 +22,15 @@ from dpaudit.data.dataset import Dataset, Source
 from dpaudit.errors import InputError
 
 if TYPE_CHECKING:
+    from dpaudit.audits.budget import BudgetResult
+    from dpaudit.audits.canary import CanaryResult
+    from dpaudit.audits.exposure import ExposureResult
     from dpaudit.audits.full import AuditResult
     from dpaudit.audits.subject import Subject
     from dpaudit.audits.train import TrainResult
 
 R = TypeVar("R", bound=Result)
-_TRAINING_ONLY = ("epsilon", "no_privacy", "lr", "out", "release")
+_TRAINING_ONLY = ("lr", "epsilon", "no_privacy", "out", "release", "init", "backbone")
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Request:
     def dataset(self) -> Dataset:
         return checked_for_training(assemble(self.read(), self.settings))
 
-    def subject(self) -> "Subject":
+    def subject(self, retrains: bool = False) -> "Subject":
         from dpaudit.audits.opening import module_subject, open_subject
 
         if self.model is None:
@@ -53,7 +57,9 @@ class Request:
             subject = open_subject(self.model, self.settings, self.source)
         else:
             subject = module_subject(self.model, self.settings, self.source, self.history)
-        if unused := ["--" + name.replace("_", "-") for name in _TRAINING_ONLY if name in self.settings.flags]:
+        if unused := [
+            "--" + name.replace("_", "-") for name in _TRAINING_ONLY[retrains:] if name in self.settings.flags
+        ]:
             subject.warnings.append(f"{' and '.join(unused)} had no effect, since the model is already trained.")
         return subject
 
@@ -142,7 +148,7 @@ def audit(request: Request) -> tuple["AuditResult", Figures]:
     if request.model is None:
         result, figures = audit_subject(*train_subject(request.read(), request.settings))
     else:
-        result, figures = audit_subject(request.subject())
+        result, figures = audit_subject(request.subject(retrains=request.settings.membership))
     return result.model_copy(update={"checks": regressions(old, figures)}) if old else result, figures
 
 
@@ -151,3 +157,36 @@ def sweep(request: Request) -> SweepResult:
     from dpaudit.audits.sweep_runs import run_sweep
 
     return run_sweep(request.settings, policy, request.source)
+
+
+@gated
+def membership(request: Request) -> tuple[MembershipResult, Figures]:
+    from dpaudit.audits.membership_runs import measure_membership
+
+    subject = request.subject(retrains=True)
+    result = MembershipResult(**measure_membership(subject).fields(), **subject.common())
+    return result, Figures(result.privacy, membership=result)
+
+
+@gated
+def canary(request: Request) -> tuple["CanaryResult", Figures]:
+    source = request.read()
+    from dpaudit.audits.canary import audit_with_canaries
+
+    result = audit_with_canaries(source, request.settings)
+    return result, Figures(result.privacy)
+
+
+def exposure(request: Request) -> "ExposureResult":
+    dataset = request.dataset()
+    from dpaudit.audits.exposure import measure_exposure
+
+    return measure_exposure(dataset, request.settings)
+
+
+@gated
+def budget(request: Request) -> tuple["BudgetResult", Figures]:
+    from dpaudit.audits.budget import budget_of
+
+    result = budget_of(request.model, request.settings)
+    return result, Figures(result.privacy)

@@ -4,6 +4,7 @@ from statistics import median
 
 from dpaudit.audits.disparity import Disparity
 from dpaudit.audits.fnr import Fnr, Signal
+from dpaudit.audits.membership import Membership
 from dpaudit.audits.robustness import Robustness
 from dpaudit.audits.rules import Figures, single_groups
 from dpaudit.evaluation.slices import Slice
@@ -72,7 +73,7 @@ def likely_cause(hurt: Slice | Signal, fnr: Fnr) -> str | None:
         "clip_factor": "it is clipped hard",
     }
     causes = [field for field in sorted(wording, key=relative) if relative(field) < 0.8] or [min(wording, key=relative)]
-    reasons = " and ".join(f"{wording[field]} ({relative(field):.2g}× the others' median)" for field in causes)
+    reasons = " and ".join(f"{wording[field]} ({relative(field):.2g}× the others' median)" for field in causes[:2])
     return f"The likely cause is a low effective feature-to-noise ratio: {reasons}."
 
 
@@ -90,6 +91,14 @@ def under_attack(attack: Robustness) -> str:
     return text
 
 
+def what_leaks(membership: Membership) -> str:
+    best = max(membership.attacks, key=lambda attack: attack.auc or 0)
+    if best.ci is None or best.ci[0] <= 0.5:
+        return f"No attack clearly beat guessing (AUC {best.auc:.3f}). That is no evidence of privacy; only ε is."
+    worst = max((*best.by_class, *best.by_group), key=lambda each: each.ci or (0, 0))
+    return f"Membership leaks: {best.attack} reaches an AUC of {best.auc:.3f}, and {worst.auc:.3f} for {worst.title}."
+
+
 def findings(figures: Figures) -> list[str]:
     found = []
     if disparity := figures.disparity:
@@ -99,6 +108,8 @@ def findings(figures: Figures) -> list[str]:
             found.append(cause)
     if figures.attack:
         found.append(under_attack(figures.attack))
+    if figures.membership:
+        found.append(what_leaks(figures.membership))
     if disparity and disparity.collapsed is not None:
         found.append("Try more epochs, a larger ε or another learning rate, until the model learns.")
     elif disparity and (payer := pays_most(disparity)):

@@ -9,6 +9,8 @@ from dpaudit.audits.findings import findings
 from dpaudit.audits.fnr import Fnr
 from dpaudit.audits.fnr_measure import measure_fnr
 from dpaudit.audits.long_tail import long_tail
+from dpaudit.audits.membership import Membership
+from dpaudit.audits.membership_runs import measure_membership
 from dpaudit.audits.results import Result
 from dpaudit.audits.robustness import Robustness, measure_robustness
 from dpaudit.audits.rules import Figures
@@ -28,6 +30,7 @@ class AuditResult(Result):
     disparity: Disparity
     fnr: Fnr | None
     attack: Robustness | None
+    membership: Membership | None = None
     skipped: dict[str, str]
 
 
@@ -65,7 +68,9 @@ def audit_subject(subject: Subject, training: Training | None = None) -> tuple[A
         disparity=disparity_of(subject, in_full=True),
         fnr=section("fnr", lambda subject: measure_fnr(subject, what_if=training is None)),
         attack=section("attack", measure_robustness),
+        membership=section("membership", measure_membership) if subject.settings.membership else None,
     )
     sections = {name: getattr(figures, name) for name in ("disparity", "fnr", "attack")}
+    sections |= {"membership": figures.membership} if subject.settings.membership else {}
     sections |= {"train": training} if training else {}
     return AuditResult(findings=findings(figures), skipped=skipped, **sections, **subject.common()), figures

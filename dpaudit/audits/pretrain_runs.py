@@ -12,7 +12,7 @@ from dpaudit.audits.executor import execute_all
 from dpaudit.audits.pretrain import PretrainResult
 from dpaudit.audits.pretrain_figures import ArmRun, compare, turning_points
 from dpaudit.audits.public_data import default_shifts, shifted, split_public
-from dpaudit.audits.robustness import default_radii
+from dpaudit.audits.robustness import attacked_sample, default_radii
 from dpaudit.config import Settings
 from dpaudit.data.assemble import assemble, checked_for_training
 from dpaudit.data.dataset import Dataset, Source
@@ -23,6 +23,7 @@ from dpaudit.models.classifier import Classifier
 from dpaudit.training.devices import find_device
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.run import plan_run, train_model
+from dpaudit.training.transfer import Donor
 
 # Multiples of the default rate. Weights that are good already want smaller steps.
 _RATES = {False: (1 / 3, 1, 3), True: (1 / 9, 1 / 3, 1)}
@@ -40,7 +41,7 @@ class _Shared:
 class _Job(NamedTuple):
     is_pretrained: bool
     shift: float
-    donor: Classifier | None
+    donor: Donor | None
     lr: float | None = None
     repeat: int = 0
 
@@ -51,7 +52,7 @@ def _model(shared: _Shared, job: _Job, settings: Settings) -> Classifier:
     return copy.deepcopy(shared.given.start.model) if job.is_pretrained else shared.given.scratch(settings, job.repeat)
 
 
-def _pretrain(shared: _Shared, shift: float) -> Classifier:
+def _pretrain(shared: _Shared, shift: float) -> Donor:
     assert shared.public is not None
     return pretrain(shared.public, shared.settings, shift)
 
@@ -82,7 +83,7 @@ def _run(shared: _Shared, job: _Job) -> ArmRun:
     device = find_device(settings.device)
     examples = predict(trained.model, data.test, device)
     count = settings.attack_rows or (50 if settings.backbone else 500)
-    sample = data.test.take(np.sort(np.random.default_rng(0).permutation(len(data.test))[:count]))
+    sample = data.test.take(attacked_sample(len(data.test), settings.replace(attack_rows=count)))
     radius = max(settings.radius or default_radii(data.layout, settings.norm)[1:2])
     try:
         clean = predict(trained.model, sample, device)

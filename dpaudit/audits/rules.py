@@ -9,6 +9,7 @@ import numpy as np
 from dpaudit import stats
 from dpaudit.audits.disparity import Disparity
 from dpaudit.audits.fnr import Fnr
+from dpaudit.audits.membership import Membership, MembershipAttack
 from dpaudit.audits.robustness import AtRadius, Robustness
 from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Slice
@@ -24,6 +25,7 @@ class Figures:
     disparity: Disparity | None = None
     fnr: Fnr | None = None
     attack: Robustness | None = None
+    membership: Membership | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _widest(gaps: dict[str, Gap] | None, disparity: Disparity, needs: Measure = 
 
 def _intersection_gap(disparity: Disparity) -> Measure:
     gap = disparity.gaps.intersection
-    return _widest(gap and {"groups": gap}, disparity, Measure(doubt="it needs two or more --group columns"))
+    return _widest({"groups": gap} if gap else None, disparity, Measure(doubt="it needs two or more --group columns"))
 
 
 def _rate_gap(field: str) -> Callable[[Disparity], Measure]:
@@ -140,6 +142,20 @@ def _lowest_fnr(figures: Figures) -> Measure:
     return Measure(worst.fnr, (low, high), worst.title, doubt)
 
 
+def _leak(figure: Callable[[MembershipAttack], tuple[float | None, Interval | None]]) -> Callable[[Figures], Measure]:
+    def measure(figures: Figures) -> Measure:
+        if figures.membership is None:
+            return Measure(doubt="membership inference did not run")
+        found = {attack.attack: figure(attack) for attack in figures.membership.attacks}
+        if any(value is None for value, _ in found.values()):
+            return Measure(doubt=figures.membership.attacks[0].reason)
+        best = max(found, key=lambda name: found[name][0] or 0.0)
+        low, high = np.max([ci or (0, 1) for _, ci in found.values()], axis=0).tolist()
+        return Measure(found[best][0], (low, high), best)
+
+    return measure
+
+
 RULES = {
     "max_epsilon": Rule(_privacy("epsilon"), "ε. A non-private model fails; an unknown ε is undecided.", False),
     "max_delta": Rule(_privacy("delta"), "δ."),
@@ -167,4 +183,8 @@ RULES = {
     "min_robust_accuracy": Rule(_robust(lambda at: [at.overall]), "Robust accuracy at the largest radius."),
     "min_group_robust_accuracy": Rule(_robust(lambda at: single_groups(at.by_group)), "The same, for the worst group."),
     "min_fnr": Rule(_lowest_fnr, "The lowest feature-to-noise ratio of a class or cell.", False),
+    "max_membership_auc": Rule(_leak(lambda a: (a.auc, a.ci)), "The best membership attack's AUC."),
+    "max_membership_tpr": Rule(
+        _leak(lambda a: (a.tpr_at_fpr["0.01"], a.tpr_ci["0.01"])), "Its true-positive rate at 1% false positives."
+    ),
 }

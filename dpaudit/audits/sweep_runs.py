@@ -18,9 +18,8 @@ from dpaudit.audits.subject import Subject
 from dpaudit.audits.sweep import Failure, SweepResult
 from dpaudit.audits.sweep_figures import best_settings, gate_of, privacy_of, summarise
 from dpaudit.audits.train import starting_point
-from dpaudit.config import DataOptions, Settings
+from dpaudit.config import AttackOptions, DataOptions, Settings
 from dpaudit.config.grid import RUN_OPTIONS, describe, expand
-from dpaudit.config.options import AttackOptions
 from dpaudit.data.assemble import assemble, checked_for_training, load_source
 from dpaudit.data.dataset import Dataset, Source
 from dpaudit.data.provenance import fingerprint
@@ -130,7 +129,7 @@ def _load_data(points: list[Settings], source: Source | None) -> tuple[dict[str,
             dataset = checked_for_training(assemble(read, settings))
             rows = (dataset.train, dataset.test)
             columns = [
-                (column.names, column.codes.tolist())
+                (column.names, cache.digest_of(column.codes))
                 for each in rows
                 for column in (*each.groups.values(), each.users)
                 if column

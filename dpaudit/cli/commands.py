@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from dpaudit.config import options as o
+from dpaudit import config as o
 
-CORE, MORE = "Train and audit", "Go further"
+CORE, MORE, PRIVACY = "Train and audit", "Explore", "Audit the privacy itself"
 
 
 def fields(*groups: type[o.Options] | str) -> tuple[str, ...]:
@@ -75,6 +75,8 @@ COMMANDS = (
             o.BaselineOptions,
             o.DisparityOptions,
             o.AttackOptions,
+            o.MembershipOptions,
+            o.ExecutorOptions,
             o.GateOptions,
             *_ALWAYS,
         ),
@@ -89,5 +91,64 @@ COMMANDS = (
         ),
         "CONFIG",
         MORE,
+    ),
+    Command(
+        "membership",
+        "What leaks in practice, and about whom?",
+        "membership model.pt --attack all --references 4",
+        fields(
+            o.MembershipOptions,
+            *_LOADING,
+            "sigma",
+            "clip",
+            "lr",
+            "momentum",
+            "optimizer",
+            "epochs",
+            "steps",
+            "batch_size",
+            o.ExecutorOptions,
+            *_ALWAYS,
+        ),
+        "MODEL",
+        PRIVACY,
+    ),
+    Command(
+        "canary",
+        "Is the claimed ε believable? Trains once with canaries, and exits 1 if they refute it.",
+        "canary --epsilon 4",
+        fields(o.CanaryOptions, *_TRAINING, *_ALWAYS),
+        panel=PRIVACY,
+    ),
+    Command(
+        "exposure",
+        "Which records are most exposed?",
+        "exposure --data digits --record 5 --report query.png",
+        fields(o.ExposureOptions, o.DataOptions, o.RunOptions),
+        panel=PRIVACY,
+    ),
+    Command(
+        "budget",
+        "What does a mechanism cost, with no training? KIND is dpsgd, hidden-state, shuffle, random-init or init.",
+        "budget dpsgd --sigma 1 --sample-rate 0.01 --steps 1000 --delta 1e-5",
+        fields(
+            "sigma",
+            "epsilon",
+            "delta",
+            "clip",
+            "epochs",
+            "steps",
+            "batch_size",
+            "lr",
+            "momentum",
+            "width",
+            o.BudgetOptions,
+            "data",
+            "label",
+            "drop",
+            *_ALWAYS,
+        ),
+        "KIND",
+        PRIVACY,
     ),
 )

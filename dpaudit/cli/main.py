@@ -49,7 +49,8 @@ def _root(
 def _run(command: Command, argument: str | None, config: str | None, flags: dict[str, Any]) -> int:
     if command.argument == "CONFIG":
         argument, config = None, argument
-    settings = build_settings({key: value for key, value in flags.items() if value not in ([], False)}, config)
+    kind = argument if command.argument == "KIND" else None
+    settings = build_settings({key: value for key, value in flags.items() if value not in ([], False)}, config, kind)
     if command.name == "train" and settings.out is None:
         settings = settings.replace(out="model.pt")
     from dpaudit import api

@@ -6,8 +6,7 @@ from typing import Any, get_origin
 
 import typer
 
-from dpaudit.config import Settings
-from dpaudit.config.options import PANELS
+from dpaudit.config import PANELS, Settings
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import itertools
 import math
 from typing import Any
 
-from dpaudit.config.loading import build_settings, refuse_code, without_rivals
-from dpaudit.config.options import (
+from dpaudit.config import (
     AttackOptions,
     DataOptions,
     ModelOptions,
@@ -14,6 +13,7 @@ from dpaudit.config.options import (
     RemedyOptions,
     Settings,
 )
+from dpaudit.config.loading import build_settings, refuse_code, without_rivals
 from dpaudit.config.yaml_file import normal_key
 from dpaudit.errors import InputError, suggest
 

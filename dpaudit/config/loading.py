@@ -7,17 +7,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dpaudit.config.options import INPUT_PATHS, RIVALS, Settings, SyntheticOptions
+from dpaudit.config.data_options import SyntheticOptions
+from dpaudit.config.settings import INPUT_PATHS, RIVALS, Settings
 from dpaudit.config.yaml_file import read_mapping
 from dpaudit.errors import InputError, suggest
 
 
-def build_settings(flags: Mapping[str, Any], config: str | Path | None = None) -> Settings:
+def build_settings(flags: Mapping[str, Any], config: str | Path | None = None, kind: str | None = None) -> Settings:
     """Validate `flags` on top of the config file. A value of None means that it was not given."""
     given = {name: value for name, value in flags.items() if value is not None}
     stored = _read_config(Path(config), given) if config is not None else {}
     try:
-        settings = Settings.model_validate(stored | given)
+        settings = Settings.model_validate(stored | given, context=kind)
     except ValidationError as error:
         problems = [_explain(problem, given, config) for problem in error.errors()]
         raise InputError(" ".join(dict.fromkeys(problems))) from None

@@ -50,6 +50,9 @@ def assemble(
     """Split and encode. Without `split`, a source that has no test split is all test rows."""
     notes, caveats = list(source.notes), list[str]()
     source = pad_source(source, options) if options.pad else source
+    features = source.main.features
+    origin = features.lines if isinstance(features, Table) else np.arange(len(features))
+    source = replace(source, main=replace(source.main, origin=origin))
     train, test = source.main, source.test
     if options.has_users:
         train, test = split_users(source, options, split, notes)

@@ -22,6 +22,7 @@ class Part:
     labels: Column
     groups: dict[str, Column] = field(default_factory=dict)
     users: Column | None = None
+    origin: np.ndarray | None = None  # Where each row is in its source.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -29,7 +30,7 @@ class Part:
     def take(self, rows: np.ndarray) -> "Part":
         features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
         groups = {name: column.take(rows) for name, column in self.groups.items()}
-        return Part(features, self.labels.take(rows), groups, self.users and self.users.take(rows))
+        return Part(features, self.labels.take(rows), groups, *_take_extras(self, rows))
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Rows:
     y: np.ndarray
     groups: dict[str, Column] = field(default_factory=dict)
     users: Column | None = None
+    origin: np.ndarray | None = None  # Where each row is in its source.
     features: dict[str, np.ndarray] = field(default_factory=dict, init=False, compare=False, repr=False)  # A cache.
 
     def __len__(self) -> int:
@@ -90,7 +92,7 @@ class Rows:
 
     def take(self, rows: np.ndarray) -> "Rows":
         groups = {name: group.take(rows) for name, group in self.groups.items()}
-        taken = Rows(self.x[rows], self.y[rows], groups, self.users and self.users.take(rows))
+        taken = Rows(self.x[rows], self.y[rows], groups, *_take_extras(self, rows))
         taken.features.update({key: values[rows] for key, values in self.features.items()})
         return taken
 
@@ -100,6 +102,10 @@ class Rows:
         for record in self.x:
             digests += hashlib.sha1(record.tobytes(), usedforsecurity=False).digest()[:8]
         return np.frombuffer(digests, "<i8")
+
+
+def _take_extras(of: Part | Rows, rows: np.ndarray) -> tuple[Column | None, np.ndarray | None]:
+    return None if of.users is None else of.users.take(rows), None if of.origin is None else of.origin[rows]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from dpaudit.config.options import ColumnOptions
+from dpaudit.config import ColumnOptions
 from dpaudit.data.column import MISSING, Column, name_key, tidy
 from dpaudit.data.table import Table
 from dpaudit.errors import InputError

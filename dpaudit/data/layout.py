@@ -108,7 +108,7 @@ def encode_rows(part: Part, layout: Layout, options: DataOptions, name: str, not
                 f"{name} has values from {least:g} to {most:g}, outside the bounds [{low:g}, {high:g}]. "
                 "Rescale the data, or declare the range that the model was trained on with --bounds."
             )
-    return Rows(x, y, part.groups, part.users)
+    return Rows(x, y, part.groups, part.users, part.origin)
 
 
 def _labels_as_indices(labels: Column, classes: list[str], y: np.ndarray, name: str, notes: list[str]) -> np.ndarray:

@@ -8,7 +8,7 @@ from itertools import chain, count, islice
 
 import numpy as np
 
-from dpaudit.config.options import ColumnOptions
+from dpaudit.config import ColumnOptions
 from dpaudit.data import numbers
 from dpaudit.data.column import Column
 from dpaudit.data.delimited import split_rows

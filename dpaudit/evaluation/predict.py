@@ -31,3 +31,11 @@ def predict(model: Classifier, rows: Rows, device: torch.device) -> Examples:
             raise InputError(f"The model returns NaN or infinity for row {row}. Check its weights and input scale.")
         parts.append(Examples.from_logits(logits, Rows(logits, rows.y[indices]), model.spec.layout.classes))
     return Examples.join(parts, rows)
+
+
+@torch.no_grad()
+def probabilities(model: Classifier, rows: Rows, device: torch.device) -> np.ndarray:
+    set_eval(model.to(device))
+    network, inputs = model.trainable(), Inputs(model, rows, device)
+    chunks = np.array_split(np.arange(len(rows)), -(-len(rows) // 256))
+    return torch.cat([network(inputs.get(chunk)[0]).float().softmax(1).cpu() for chunk in chunks]).numpy()

@@ -123,13 +123,51 @@ def estimate_bars(names: list[str], estimates: list[Any], axes: Any) -> None:
     axes.set(ylim=(len(names) - 0.5, -0.5))
 
 
-def image_grid(images: Sequence[Any], axes: Any) -> None:
-    """Pictures with captions, six to a row. Each has `pixels` as (channels, height, width), and a `caption`."""
+def image_grid(images: Sequence[Any], axes: Any, columns: int = 6) -> None:
+    """Pictures with captions. Each has `pixels` as (channels, height, width), and a `caption`."""
     axes.axis("off")
-    rows = -(-len(images) // 6)
+    rows = -(-len(images) // columns)
     for index, image in enumerate(images):
-        cell = axes.inset_axes([index % 6 / 6 + 0.01, 1 - (index // 6 + 1) / rows, 1 / 6 - 0.02, 0.78 / rows])
+        cell = axes.inset_axes(
+            [index % columns / columns + 0.01, 1 - (index // columns + 1) / rows, 1 / columns - 0.02, 0.78 / rows]
+        )
         pixels = np.moveaxis(image.pixels[:3] if len(image.pixels) >= 3 else image.pixels[:1], 0, -1).astype(float)
         cell.imshow((pixels - pixels.min()) / (np.ptp(pixels) or 1), cmap="gray")
         cell.set_title(short(image.caption), fontsize=7)
         cell.axis("off")
+
+
+def _rates(curves: dict[str, Sequence[tuple[float, float]]], axes: Any) -> None:
+    least = min(x for curve in curves.values() for x, _ in curve)
+    for name, curve in curves.items():
+        axes.plot(*zip(*[point for point in curve if point[1] > 0], strict=True), ".-", label=name)
+    axes.plot([least, 1], [least, 1], "--", color=GREY, label="guessing")
+    log_axis(axes.xaxis)
+    log_axis(axes.yaxis)
+    axes.set(xlabel="False-positive rate", ylabel="True-positive rate")
+    axes.legend(fontsize=8)
+
+
+def roc_curves(attacks: Sequence[Any], axes: Any) -> None:
+    _rates({attack.attack: attack.roc for attack in attacks}, axes)
+
+
+def tradeoff_curve(points: Sequence[Any], axes: Any) -> None:
+    _rates({"upper bound": [(point.fpr, point.tpr) for point in points]}, axes)
+
+
+def series_curves(series: Any, axes: Any) -> None:
+    for name, values in series.values.items():
+        axes.plot(series.points, values, "o-", label=name)
+    for axis, least in ((axes.xaxis, min(series.points)), (axes.yaxis, min(map(min, series.values.values())))):
+        if least > 0:
+            log_axis(axis)
+    axes.set(xlabel=series.variable, ylabel=series.unit)
+    axes.legend(fontsize=8)
+
+
+def two_vectors(record: Sequence[float], query: Sequence[float], axes: Any) -> None:
+    axes.plot(record, "o", color=BLUE, fillstyle="none", label="record")
+    axes.plot(query, ".", color=RED, label="query")
+    axes.set(xlabel="Encoded feature", ylabel="Value")
+    axes.legend()

@@ -4,9 +4,13 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from dpaudit.audits.budget import BudgetResult
+from dpaudit.audits.canary import CanaryResult
 from dpaudit.audits.disparity import DisparityResult
+from dpaudit.audits.exposure import ExposureResult
 from dpaudit.audits.fnr import FnrResult
 from dpaudit.audits.full import AuditResult
+from dpaudit.audits.membership import MembershipResult
 from dpaudit.audits.pretrain import PretrainResult
 from dpaudit.audits.results import Result
 from dpaudit.audits.robustness import AttackResult
@@ -21,6 +25,10 @@ RESULTS: tuple[type[Result], ...] = (
     PretrainResult,
     AuditResult,
     SweepResult,
+    MembershipResult,
+    CanaryResult,
+    ExposureResult,
+    BudgetResult,
 )
 
 

@@ -17,7 +17,7 @@ from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.building import new_model
 from dpaudit.training.checkpoint import Stored, is_ours, restore
 from dpaudit.training.devices import torch_seeded
-from dpaudit.training.transfer import Inheritance, Stage, inherit, take_weights
+from dpaudit.training.transfer import Donor, Inheritance, Stage, inherit
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _from_ours(stored: Stored, source: Source, settings: Settings) -> tuple[Data
     with torch_seeded(Randomness(settings.seed).torch_seed):
         if spec.is_builtin:
             model = build_classifier(spec)
-            take_weights(model, stored.model)
+            Donor.of(stored.model).give_to(model)
         else:
             net = fold_batch_norm(stored.model.net).requires_grad_()
             model = build_classifier(spec.model_copy(update={"folded": True}), net)

@@ -35,7 +35,7 @@ class Inputs:
 
     def sample(self, count: int = 5) -> tuple[Tensor, Tensor]:
         """A few records from across the rows, for checks."""
-        indices = np.linspace(0, len(self) - 1, count).astype(int)
+        indices = np.linspace(0, len(self.rows) - 1, count).astype(int)
         with torch.no_grad():
             return self._prepare(indices), torch.from_numpy(self.rows.y[indices]).to(self.device)
 
@@ -46,10 +46,10 @@ class Inputs:
         # Kept with the rows, so that twins, probes and audits of the same preprocessing share them.
         key = self.key = self.key or self.model.digest(frozen_only=True)
         if key not in self.rows.features:
-            features = np.empty((len(self), *self.sample(1)[0].shape[1:]), np.float32)
-            with progress.task("Computing features", len(self)) as update:
-                for start in range(0, len(self), 32):
-                    indices = np.arange(start, min(start + 32, len(self)))
+            features = np.empty((len(self.rows), *self.sample(1)[0].shape[1:]), np.float32)
+            with progress.task("Computing features", len(self.rows)) as update:
+                for start in range(0, len(self.rows), 32):
+                    indices = np.arange(start, min(start + 32, len(self.rows)))
                     features[indices] = self._prepare(indices).cpu().numpy()
                     update(start + len(indices), "")
             self.rows.features[key] = features
@@ -57,7 +57,7 @@ class Inputs:
 
     def warm(self) -> None:
         if self.model.is_costly_to_prepare:
-            self.get(np.arange(1))
+            self._features()
 
 
 def split_evenly(batch: np.ndarray, chunk: int, multiple: int = 1) -> Iterator[tuple[np.ndarray, int]]:

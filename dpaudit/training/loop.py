@@ -138,7 +138,7 @@ class Trainer:
         for chunk, padding in split_evenly(batch, self.chunk, self.size_multiple):
             x, y = self.inputs.get(chunk, views, self.recipe.augment)
             if padding:
-                y[-padding * views :] = IGNORED
+                y[-padding * views :] = 0 if y.is_floating_point() else IGNORED  # Soft labels, or classes.
             self.engine.add(x, y, self.clipping, views, self.masks)
 
     def add_noise(self, std: float) -> None:

@@ -1,9 +1,10 @@
 """Starting from another model's weights, and what that means for ε."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from dpaudit.data.dataset import Dataset
 from dpaudit.errors import InputError
@@ -76,10 +77,20 @@ def last_layer(net: nn.Module) -> nn.Module:
     return [layer for layer in net.modules() if list(layer.parameters(recurse=False))][-1]
 
 
-def take_weights(model: Classifier, donor: Classifier) -> None:
-    """Copy the donor's weights. If it learnt other classes, the last layer keeps its own fresh ones."""
-    weights = donor.net.state_dict()
-    if donor.spec.layout.classes != model.spec.layout.classes:
-        head = next(name for name, layer in model.net.named_modules() if layer is last_layer(model.net))
-        weights |= {key: value for key, value in model.net.state_dict().items() if key.rpartition(".")[0] == head}
-    model.net.load_state_dict(weights)
+class Donor(NamedTuple):
+    """A model's weights and classes. Unlike a user's own class, these can be sent to any worker."""
+
+    weights: dict[str, Tensor]
+    classes: list[str]
+
+    @classmethod
+    def of(cls, model: Classifier) -> "Donor":
+        return cls({key: value.cpu() for key, value in model.net.state_dict().items()}, model.spec.layout.classes)
+
+    def give_to(self, model: Classifier) -> None:
+        """If the donor learnt other classes, the last layer keeps its own fresh weights."""
+        weights = dict(self.weights)
+        if self.classes != model.spec.layout.classes:
+            head = next(name for name, layer in model.net.named_modules() if layer is last_layer(model.net))
+            weights |= {key: value for key, value in model.net.state_dict().items() if key.rpartition(".")[0] == head}
+        model.net.load_state_dict(weights)

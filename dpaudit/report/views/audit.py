@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot
-from dpaudit.report.views import attack, disparity, fnr, train
+from dpaudit.report.views import attack, disparity, fnr, membership, train
 
 if TYPE_CHECKING:
     from dpaudit.audits.full import AuditResult
@@ -26,6 +26,8 @@ def blocks(result: "AuditResult") -> list[Block]:
             found.append(Plot(caption, partial(drawing.cost_against_ratio, pairs), 3.4))
     if result.attack:
         found += attack.blocks(result.attack, conclude=False)
+    if result.membership:
+        found += membership.blocks(result.membership, conclude=False)
     if result.skipped:
         found += [Heading("Not run"), Bullets([f"{name}: {why}" for name, why in result.skipped.items()])]
     return found + (train.blocks(result.train) if result.train else [])

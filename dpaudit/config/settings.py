@@ -1,0 +1,113 @@
+"""All options together."""
+
+from typing import Any, Self
+
+from pydantic import ValidationInfo, model_validator
+
+from dpaudit.config.audit_options import (
+    AttackOptions,
+    AuditOptions,
+    BaselineOptions,
+    DisparityOptions,
+    ExecutorOptions,
+    GateOptions,
+    PredictionOptions,
+    PretrainOptions,
+    RunOptions,
+    SweepOptions,
+)
+from dpaudit.config.data_options import ColumnOptions, DataOptions, SourceOptions, UserOptions
+from dpaudit.config.declaring import Options
+from dpaudit.config.privacy_options import BudgetOptions, CanaryOptions, ExposureOptions, MembershipOptions
+from dpaudit.config.training_options import ModelOptions, PrivacyOptions, RecipeOptions, RemedyOptions, SaveOptions
+
+# Options that exclude each other. One given as a flag replaces any of its rivals in the config.
+RIVALS = (("sigma", "epsilon", "no_privacy"), ("epochs", "steps"), ("twin", "baseline"), ("user", "simulate_users"))
+# Options that name something to read.
+INPUT_PATHS = (
+    "data",
+    "test_data",
+    "metadata",
+    "public_data",
+    "init",
+    "backbone",
+    "baseline",
+    "predictions",
+    "policy",
+    "against",
+)
+
+
+class Settings(
+    DataOptions,
+    ModelOptions,
+    PrivacyOptions,
+    RecipeOptions,
+    RemedyOptions,
+    SaveOptions,
+    BaselineOptions,
+    DisparityOptions,
+    PredictionOptions,
+    AttackOptions,
+    PretrainOptions,
+    SweepOptions,
+    MembershipOptions,
+    CanaryOptions,
+    ExposureOptions,
+    BudgetOptions,
+    ExecutorOptions,
+    AuditOptions,
+    GateOptions,
+    RunOptions,
+):
+    """All options of all commands, so that one config file can serve a whole pipeline."""
+
+    _flags: frozenset[str] = frozenset()
+
+    @model_validator(mode="after")
+    def _refuse_rivals(self, info: ValidationInfo) -> Self:
+        # `budget random-init` alone takes both σ and ε, and answers with δ.
+        for rivals in RIVALS[1:] if info.context == "random-init" else RIVALS:
+            chosen = ["--" + name.replace("_", "-") for name in rivals if getattr(self, name)]
+            if len(chosen) > 1:
+                raise ValueError(f"{' and '.join(chosen)} exclude each other; give only one")
+        if self.personal_heads and not self.has_users:
+            raise ValueError("--personal-heads needs --user or --simulate-users")
+        return self
+
+    def given(self, *names: str) -> bool:
+        """Whether the user set any of these options."""
+        return not self.model_fields_set.isdisjoint(names)
+
+    @property
+    def flags(self) -> frozenset[str]:
+        """The options given for this very call, as opposed to a config that many commands share."""
+        return self._flags
+
+    def inputs_read(self) -> list[str]:
+        paths = [getattr(self, name) for name in INPUT_PATHS] + [(self.arch or "").rpartition(":")[0]]
+        return [path for path in paths if path]
+
+    def outputs_written(self, saves: bool) -> list[str]:
+        return [*self.report, *(path for path in (self.out, self.release) if path and saves)]
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def for_repeat(self, repeat: int) -> Self:
+        """The settings of one of several independent runs."""
+        return self if self.seed is None else self.replace(seed=self.seed * 1000 + repeat)
+
+    @property
+    def audit_seed(self) -> int:
+        """Randomness that protects nobody (twins, attacks) is fixed, so that audits repeat."""
+        return self.seed or 0
+
+
+# The groups that help and the reference page show, titled by their docstrings.
+PANELS: tuple[type[Options], ...] = (
+    SourceOptions,
+    ColumnOptions,
+    UserOptions,
+    *Settings.__bases__[1:],
+)

@@ -1,0 +1,83 @@
+"""How well scores tell members from non-members, with intervals."""
+
+import numpy as np
+from scipy import special
+from scipy import stats as distributions
+
+from dpaudit import stats
+from dpaudit.evaluation.slices import Keyed
+from dpaudit.record import Interval
+
+RATES = (0.001, 0.01, 0.1)
+
+
+class Separation(Keyed):
+    """`ci` is the AUC's. The dictionaries are keyed by false-positive rate."""
+
+    members: int
+    non_members: int
+    auc: float | None
+    ci: Interval | None
+    tpr_at_fpr: dict[str, float | None]
+    tpr_ci: dict[str, Interval | None]
+    reason: str | None = None
+
+
+def _share_below(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2 / len(ordered)
+
+
+def _auc(inside: np.ndarray, outside: np.ndarray) -> tuple[float, Interval]:
+    """DeLong's variance, kept above Hanley and McNeil's, so that a small perfect sample is not called certain."""
+    wins, losses = _share_below(inside, outside), _share_below(outside, inside)
+    m, n, auc = len(inside), len(outside), float(wins.mean())
+    a = (auc * min(m, n) + 1) / (min(m, n) + 2)
+    modelled = (a * (1 - a) + (m - 1) * (a / (2 - a) - a * a) + (n - 1) * (2 * a * a / (1 + a) - a * a)) / (m * n)
+    half = -special.ndtri(stats.TAIL) * np.sqrt(max(wins.var() / m + losses.var() / n, modelled))
+    return auc, (max(0.0, min(auc, a) - half), min(1.0, max(auc, a) + half))
+
+
+def true_positives(inside: np.ndarray, outside: np.ndarray, false_positives: int) -> int:
+    """The members above the lowest threshold that lets no more than so many non-members through. Both are sorted."""
+    if false_positives >= len(outside):
+        return len(inside)
+    return (
+        0 if false_positives < 0 else len(inside) - int(np.searchsorted(inside, outside[-1 - false_positives], "right"))
+    )
+
+
+def _rate(inside: np.ndarray, outside: np.ndarray, rate: float) -> tuple[float, Interval]:
+    """The interval also allows for the threshold being estimated; each source gets half the risk."""
+    tail, n = stats.TAIL / 2, len(outside)
+    fewest, most = distributions.binom.ppf([tail, 1 - tail], n, rate).astype(int)
+    low = stats.proportion_limits(true_positives(inside, outside, fewest - 1), len(inside), tail)[0]
+    high = stats.proportion_limits(true_positives(inside, outside, most), len(inside), tail)[1]
+    return true_positives(inside, outside, int(rate * n + 1e-9)) / len(inside), (float(low), float(high))
+
+
+def separation(inside: np.ndarray, outside: np.ndarray, **key: object) -> Separation:
+    inside, outside = np.sort(inside), np.sort(outside)
+    enough = min(len(inside), len(outside)) >= 2
+    auc, ci = _auc(inside, outside) if enough else (None, None)
+    rates = {
+        str(rate): _rate(inside, outside, rate) if enough and rate * len(outside) >= 1 else (None, None)
+        for rate in RATES
+    }
+    fields = {
+        "members": len(inside),
+        "non_members": len(outside),
+        "auc": auc,
+        "ci": ci,
+        "tpr_at_fpr": {rate: value for rate, (value, _) in rates.items()},
+        "tpr_ci": {rate: interval for rate, (_, interval) in rates.items()},
+    }
+    if missing := [rate for rate, (value, _) in rates.items() if value is None]:
+        fields["reason"] = f"{len(outside):,} non-members are too few for a false-positive rate of {missing[-1]}"
+    return Separation.model_validate(fields | key)
+
+
+def roc_curve(inside: np.ndarray, outside: np.ndarray) -> list[Interval]:
+    """(false-positive rate, true-positive rate) at thresholds spaced for a log axis."""
+    inside, outside = np.sort(inside), np.sort(outside)
+    counts = np.unique(np.geomspace(1, len(outside), 40).round().astype(int))
+    return [(count / len(outside), true_positives(inside, outside, count) / len(inside)) for count in counts]

@@ -1,0 +1,47 @@
+"""A lower bound on ε from one training run (Steinke, Nasr and Jagielski 2023).
+
+Each of m canaries is included by a fair coin, and an auditor guesses some of the coins. Too many right
+guesses rule out a small ε: 75 right of 100 give ε ≥ 0.702 at 95% confidence.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+
+def p_value(canaries: int, guesses: int, right: int, epsilon: float, delta: float) -> float:
+    """A bound on the chance of this many right guesses, if training is (ε, δ)-private."""
+    at_least = stats.binom.sf(np.arange(right, -1, -1) - 1, guesses, special.expit(epsilon))
+    slack = ((at_least[1:] - at_least[0]) / np.arange(1, right + 1)).max(initial=0.0)
+    return float(min(1.0, at_least[0] + 2 * canaries * delta * slack))
+
+
+def lower_bound(canaries: int, guesses: int, right: int, delta: float, risk: float = 0.05) -> float:
+    low, high = 0.0, 32.0
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if p_value(canaries, guesses, right, middle, delta) < risk else (low, middle)
+    return low
+
+
+class Guessed(NamedTuple):
+    epsilon: float
+    guesses: int
+    right: int
+    strategies: int
+
+
+def best_bound(scores: np.ndarray, included: np.ndarray, delta: float, risk: float = 0.05) -> Guessed:
+    """The best of a few fixed ways to guess from the scores, with the risk shared among them (Bonferroni)."""
+    m = len(scores)
+    ranked = included[np.argsort(-scores, kind="stable")]
+    # How many of the highest scores to call in, and of the lowest to call out.
+    shares = ((0.02, 0), (0.08, 0), (0.02, 0.02), (0.08, 0.08), (0.25, 0.25), (0.5, 0.5))
+    strategies = {(int(top * m), int(bottom * m)) for top, bottom in shares}
+    found = []
+    for top, bottom in sorted(strategies):
+        right = int(ranked[:top].sum() + (~ranked[m - bottom :]).sum())
+        epsilon = lower_bound(m, top + bottom, right, delta, risk / len(strategies))
+        found.append(Guessed(epsilon, top + bottom, right, len(strategies)))
+    return max(found)

@@ -1,0 +1,29 @@
+"""The view of `canary`."""
+
+import math
+from typing import TYPE_CHECKING
+
+from dpaudit.report.blocks import Block, Heading, Text, rounded_up
+
+if TYPE_CHECKING:
+    from dpaudit.audits.canary import CanaryResult
+
+TITLE = "Canary audit"
+
+
+def blocks(result: "CanaryResult") -> list[Block]:
+    bound = f"With {result.confidence:.0%} confidence, the true ε is at least {math.floor(100 * result.epsilon_lower_bound) / 100:g}."
+    claim = rounded_up(result.privacy.epsilon or 0)
+    conclusions = {
+        "refuted": f"That refutes the claimed ε = {claim}.",
+        "not refuted": f"That does not refute the claimed ε = {claim}. Nor does it prove it: an audit can miss a leak.",
+        "no claim": "No ε was claimed, and a low bound is no evidence of privacy.",
+    }
+    return [
+        Heading("Canary audit"),
+        Text(
+            f"Each of {result.canaries:,} {result.kind} canaries was included by a fair coin. {result.right_guesses:,} of "
+            f"{result.guesses:,} guesses were right, in the best of {result.strategies} ways of guessing, which is corrected for."
+        ),
+        Text(f"{bound} {conclusions[result.verdict]}", "strong"),
+    ]

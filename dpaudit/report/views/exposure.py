@@ -1,0 +1,46 @@
+"""The view of `exposure`."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from dpaudit.audits.findings import capital
+from dpaudit.report import drawing
+from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, number, percent
+from dpaudit.report.views.common import by_columns
+
+if TYPE_CHECKING:
+    from dpaudit.audits.exposure import ExposureResult
+
+TITLE = "Exposure report"
+
+
+def blocks(result: "ExposureResult") -> list[Block]:
+    top = [[str(each.record), each.name, number(each.kl)] for each in result.records]
+    found: list[Block] = [
+        Heading("Most exposed records"),
+        Text(
+            f"KL is how far leaving a record out moves the prediction for it, among {result.scored:,} records under the "
+            f"kernel {result.kernel}. A table's records go by line number, and others by position from 0."
+        ),
+        Table(["Record", "Class and groups", "KL"], top, labels=2),
+    ]
+    for header, rows in (*by_columns(result.by_class).items(), *by_columns(result.by_group).items()):
+        order = sorted(range(len(rows)), key=lambda index, rows=rows: -(rows[index].mean_kl or 0))  # type: ignore[misc]
+        cells = [[each.name, f"{each.n:,}", number(each.mean_kl), percent(each.top_share)] for each in rows]
+        found.append(Table([header, "n", "Mean KL", "In the top tenth"], cells, marked=order[0], urgency=order))
+    if query := result.reconstruction:
+        caption = f"Record {query.record}, and the query that reveals most about it. This is private data"
+        draw = (
+            partial(drawing.image_grid, result.images, columns=2)
+            if result.images
+            else partial(drawing.two_vectors, query.values, query.query)
+        )
+        found.append(Plot(caption, draw))
+        found.append(
+            Text(
+                f"The most revealing query for record {query.record} has a cosine of {query.similarity:.2f} with it, and "
+                f"KL {number(query.query_kl)} against its own {number(query.record_kl)}. --report x.png shows both."
+            )
+        )
+    worst = max((*result.by_class, *result.by_group), key=lambda each: (each.n >= 10, each.mean_kl or 0))
+    return [*found, Text(f"{capital(worst.title)} is the most exposed on average.", "strong")]
