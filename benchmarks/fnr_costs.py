@@ -63,6 +63,10 @@ def load(setting, arguments):
     return assemble(_sources[data], settings), settings
 
 
+def source_of(data):
+    return _sources[data]
+
+
 def measure(dataset, settings):
     cpu = find_device("cpu")
     runs = [train_model(dataset, settings.replace(seed=seed)) for seed in (0, 1)]

@@ -2,7 +2,7 @@
 
     python benchmarks/remedies.py unbalanced|freezing|augmentation|backbone|adult --data PATH
 
-Every arm tries the same number of learning rates, on a tenth of the training rows held out for validation.
+Every arm doubles and halves its learning rate until neither helps, on a tenth of the training rows held out.
 Its best rate is then trained on all training rows with seeds 0, 1 and 2, and scored on the test rows.
 """
 
@@ -35,11 +35,15 @@ def by_class(examples):
     return np.array([examples.correct[examples.label == c].mean() for c in range(len(examples.classes))])
 
 
-def tuned(dataset, settings, rates, score=lambda examples: examples.correct.mean()):
+def tuned(dataset, settings, start, score=lambda examples: examples.correct.mean()):
     Inputs(new_model(dataset, settings, []), dataset.train, CPU).warm()
     kept, held = stratified_split(dataset.train.y, 0.1, seed=1)
     tuning = replace(dataset, train=dataset.train.take(kept), test=dataset.train.take(held))
-    found = {lr: score(scores(tuning, settings.replace(lr=lr), [100])[0]) for lr in rates}
+    found, rates = {}, [start / 2, start, start * 2]
+    while rates:
+        found |= {lr: score(scores(tuning, settings.replace(lr=lr), [100])[0]) for lr in rates}
+        best = max(found, key=found.get)
+        rates = [lr for lr in (best / 2, best * 2) if lr not in found]
     print("  validation:", ", ".join(f"lr {lr:g} {100 * value:.2f}" for lr, value in found.items()), flush=True)
     return settings.replace(lr=max(found, key=found.get))
 
@@ -57,7 +61,7 @@ def unbalanced(data):
     twin = by_class(scores(dataset, base.replace(no_privacy=True, epsilon=None, lr=None), [0])[0])
     print(f"twin: class 8 {100 * twin[8]:.2f}, class 2 {100 * twin[2]:.2f}")
     for rule in RULES[::-1]:
-        settings = tuned(dataset, base.replace(clipping=rule), (0.2, 0.6, 1.8), lambda run: by_class(run).mean())
+        settings = tuned(dataset, base.replace(clipping=rule), 2, lambda run: by_class(run).mean())
         report(
             rule,
             settings,
@@ -71,16 +75,16 @@ def freezing(data):
     base = build_settings({"data": data, "arch": "mlp", "epsilon": 3, "epochs": 8})
     dataset = load_dataset(base)
     for name, arm in (("DP-SGD", base), ("freezing 80%", base.replace(freeze=0.8))):
-        settings = tuned(dataset, arm, (0.04, 0.08, 0.16))
+        settings = tuned(dataset, arm, 0.2)
         report(f"{name}, tuned", settings, scores(dataset, settings))
         report(f"{name}, untuned", arm.replace(lr=0.5), scores(dataset, arm.replace(lr=0.5)))
 
 
 def augmentation(data):
-    base = build_settings({"data": data, "epsilon": 8, "epochs": 10, "average": 0.99})
+    base = build_settings({"data": data, "epsilon": 8, "epochs": 8, "average": 0.99})
     dataset = load_dataset(base)
     for name, arm in (("DP-SGD", base), ("4 views", base.replace(augment=4))):
-        settings = tuned(dataset, arm, (0.1, 0.2, 0.4))
+        settings = tuned(dataset, arm, 0.4)
         report(name, settings, scores(dataset, settings))
 
 
@@ -88,11 +92,11 @@ def backbone(data):
     base = build_settings({"data": data}, CONFIGS / "cifar-backbone.yaml")
     dataset = load_dataset(base)
     report("backbone, default rate", base, scores(dataset, base))
-    for name, arm, rates in (
-        ("backbone", base, (0.05, 0.15, 0.45)),
-        ("scratch", base.replace(backbone=None), (0.025, 0.05, 0.1)),
+    for name, arm, start in (
+        ("backbone", base, 0.1),
+        ("scratch", base.replace(backbone=None), 0.2),
     ):
-        settings = tuned(dataset, arm, rates)
+        settings = tuned(dataset, arm, start)
         report(name, settings, scores(dataset, settings))
 
 
@@ -107,7 +111,7 @@ def adult(data):
         )
 
     for rule in RULES:
-        settings = tuned(dataset, base.replace(clipping=rule), (0.01, 0.03, 0.1))
+        settings = tuned(dataset, base.replace(clipping=rule), 0.1)
         report(rule, settings, scores(dataset, settings), by_sex=cost_gap("by_group"), by_cell=cost_gap("by_cell"))
 
 

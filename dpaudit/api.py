@@ -27,6 +27,8 @@ from dpaudit.files import check_outputs
 from dpaudit.report.formats import check_formats, write_report
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from dpaudit.audits.budget import BudgetResult
     from dpaudit.audits.canary import CanaryResult
     from dpaudit.audits.disparity import DisparityResult
@@ -107,6 +109,17 @@ def exposure(x: Array = None, y: Array = None, **options: Any) -> "ExposureResul
 def budget(kind: str, config: str | Path | None = None, **options: Any) -> "BudgetResult":
     """What a mechanism costs: `budget("dpsgd", sigma=1, sample_rate=0.01, steps=1000)`."""
     return run(commands.budget, Request(build_settings(options, config, kind), kind), config)
+
+
+def load_model(path: str | Path, arch: str | None = None) -> "nn.Module":
+    """The classifier in a checkpoint or release. `arch` names your factory, if it was trained with one."""
+    from dpaudit.models.model_files import open_model_file
+    from dpaudit.training.checkpoint import is_ours, restore
+
+    file = open_model_file(str(path), trust=False)
+    if not is_ours(file):
+        raise InputError(f"{path} was not written by dpaudit. Load it as you saved it.")
+    return restore(file, str(path), arch, trust=False).model
 
 
 def run(command: Callable[[Request], R], request: Request, config: str | Path | None = None) -> R:

@@ -36,25 +36,33 @@ def read_bytes(path: str | Path, limit: int = MAX_UNPACKED_BYTES) -> bytes:
             content = _read_up_to(sys.stdin.buffer, limit, path)
         else:
             with open(path, "rb") as stream:
+                if os.fstat(stream.fileno()).st_size > limit:
+                    raise _too_large(path, limit)
                 content = _read_up_to(stream, limit, path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     for magic, unpack in _UNPACKERS.items():
         if content.startswith(magic):
             try:
+                # Measured before it is kept, so that a small file cannot fill the memory.
+                _read_up_to(unpack(io.BytesIO(content)), limit, path, keep=False)
                 return _read_up_to(unpack(io.BytesIO(content)), limit, path)
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise InputError(f"{path} is damaged or cut short ({brief(error)}). Copy it again.") from None
     return content
 
 
-def _read_up_to(stream: Any, limit: int, path: str | Path) -> bytes:
-    content = io.BytesIO()
+def _read_up_to(stream: Any, limit: int, path: str | Path, keep: bool = True) -> bytes:
+    content, size = io.BytesIO(), 0
     while block := stream.read(2**22):
-        content.write(block)
-        if content.tell() > limit:
-            raise InputError(f"{path} holds more than the limit of {limit / 2**20:,.0f} MB. Use a smaller file.")
+        if (size := size + len(block)) > limit:
+            raise _too_large(path, limit)
+        content.write(block if keep else b"")
     return content.getvalue()
+
+
+def _too_large(path: str | Path, limit: int) -> InputError:
+    return InputError(f"{path} holds more than the limit of {limit / 2**20:,.0f} MB. Use a smaller file.")
 
 
 def decode_text(content: bytes, name: str, encoding: str | None = None) -> tuple[str, str | None]:

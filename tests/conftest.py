@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from dpaudit.cli.main import app
@@ -104,3 +105,15 @@ def people():
         rows.append([str(age), str(income), str(job), str(sex), str(int(score > 0.3))])
     Path("people.csv").write_text("".join(",".join(row) + "\n" for row in rows), encoding="utf-8")
     return rows
+
+
+@pytest.fixture
+def backbone_folder():
+    import timm
+
+    torch.manual_seed(0)
+    Path("backbone").mkdir()
+    save_file(timm.create_model("test_resnet").state_dict(), "backbone/model.safetensors")
+    config = {"input_size": [3, 32, 32], "mean": [0.5] * 3, "std": [0.5] * 3, "classifier": "fc", "num_classes": 1000}
+    Path("backbone/config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": config}))
+    return "backbone"

@@ -127,3 +127,44 @@ def test_the_weak_cell_falls_first_and_the_twin_holds(cli, model):
     at = cli.json(f"attack {model} --radius 0.02 --twin")["results"][0]
     assert min(at["by_cell"], key=lambda cell: cell["accuracy"])["group"] == {"group": "minority"}
     assert at["overall"]["privacy_cost"] > 0.2
+
+
+@pytest.fixture
+def short_stages(monkeypatch):
+    monkeypatch.setattr("dpaudit.attacks.strong.ITERATIONS", 20)
+    monkeypatch.setattr("dpaudit.attacks.strong.QUERIES", 150)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
+def test_strong_reaches_the_closed_form_of_any_linear_model(short_stages, classes, norm, dual):
+    torch.manual_seed(0)
+    net, x = nn.Linear(12, classes), 3 * torch.randn(150, 12)
+    logits = net(x).detach()
+    y = logits.argmax(1)
+    margins = logits.gather(1, y[:, None]) - logits - 0.3 * (net.weight[y][:, None] - net.weight).norm(dual, dim=2)
+    state = torch.get_rng_state()
+    (at,) = dpaudit.attack(net, x, y, radius=0.3, norm=norm, strength="strong").results
+    assert at.overall.accuracy == (margins >= 0).all(1).sum().item() / 150
+    assert list(at.broken_by) == ["pgd", "margin", "apgd", "apgd-targeted", "fab", "square"]
+    assert sum(at.broken_by.values()) == round(150 * (1 - at.overall.accuracy))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_strong_on_a_table(cli, people, short_stages, norm):
+    cli.json("train --data people.csv --label job --sigma 1 --seed 0")
+    weak, strong = (
+        cli.json(f"attack model.pt --radius 0.1 --norm {norm} --strength {s}")["results"][0] for s in ("pgd", "strong")
+    )
+    assert 0 < strong["overall"]["accuracy"] <= weak["overall"]["accuracy"]
+
+
+def test_black_box_beating_white_box_is_flagged(digits, short_stages):
+    net, x, y = digits
+    misleading = Then(lambda x: 2 * x.detach() - x)  # The right values, and the gradient reversed.
+    result = dpaudit.attack(
+        nn.Sequential(misleading, net), x[:100], y[:100], radius=0.2, strength="strong", min_robust_accuracy=0
+    )
+    assert "black-box" in result.results[0].masked_gradients
+    assert result.exit_code == 3

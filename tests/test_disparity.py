@@ -146,3 +146,13 @@ def test_scores_need_a_threshold_and_unrelated_names_are_refused(cli):
     assert "share no value" in cli.error(PREDICTIONS)
     write(("1,1,a", 3), ("0,,a", 1))
     assert "line 5" in cli.error(PREDICTIONS)
+
+
+def test_the_long_tail_pays_most_and_its_images_are_opt_in(cli):
+    cli.json("train --data digits --epsilon 2 --seed 0")
+    result = cli.json("disparity model.pt --twin --report plain.html")
+    typical, _, rare = result["by_typicality"]
+    assert rare["privacy_cost"] > typical["privacy_cost"] + 0.1
+    assert sum(each["n"] for each in result["by_class_typicality"]) == result["overall"]["n"]
+    assert cli.json("disparity model.pt --twin --show-images 6 --report shown.html") == result
+    assert ["private data" in Path(name).read_text() for name in ("plain.html", "shown.html")] == [False, True]

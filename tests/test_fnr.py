@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import dpaudit
 
@@ -48,3 +49,22 @@ def test_without_noise_the_ratio_is_null_with_a_reason(cli):
     cell = cli.json("fnr --no-privacy")["by_cell"][0]
     assert cell["fnr"] is None
     assert "no noise" in cell["reason"]
+
+
+def test_following_the_advice_lifts_the_weakest_cell_to_the_median():
+    first = dpaudit.fnr(sigma=4)
+    (advice,) = first.advice
+    assert advice.title == "class 1, group = minority"
+    assert dpaudit.fnr(sigma=advice.sigma).by_cell[0].effective_fnr == pytest.approx(advice.target)
+    weak = 100 + advice.added_records
+    grown = dpaudit.fnr(sigma=4, synthetic={"records": 800 + weak, "shares": [400, 200, 200, weak]})
+    ratios = {cell.title: cell.effective_fnr for cell in grown.by_cell}
+    assert ratios[advice.title] == pytest.approx(np.median(list(ratios.values())), rel=0.1)
+
+
+def test_clip_factors_are_measured_on_the_model():
+    torch.manual_seed(0)
+    net, x, y = torch.nn.Linear(5, 2), 3 * torch.randn(100, 5), torch.arange(100) % 2
+    norms = (net(x).softmax(1) - torch.eye(2)[y]).norm(dim=1) * (x.square().sum(1) + 1).sqrt()
+    for signal in dpaudit.fnr(net, x, y, sigma=1, clip=2, batch_size=10).by_class:
+        assert signal.clip_factor == pytest.approx((2 / norms[y == int(signal.class_name)]).clamp(max=1).mean().item())

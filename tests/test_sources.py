@@ -91,6 +91,7 @@ def test_image_folders_of_mixed_sizes_and_modes_with_groups():
     Path("meta.csv").write_text("\n".join(lines))
     dataset = load("pets", metadata="meta.csv", group="site")
     assert dataset.layout.shape == (3, 10, 12)
+    assert any("input shape" in caveat for caveat in dataset.caveats)
     for rows in (dataset.train, dataset.test):
         assert (rows.x == np.array([50, 200])[rows.y, None, None, None]).all()
         sites = rows.groups["site"]

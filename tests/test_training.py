@@ -135,6 +135,9 @@ def test_a_release_holds_no_paths_hashes_or_metrics(cli, people, tmp_path):
         header, names = json.loads(file.metadata()["dpaudit"]), file.keys()
     assert set(header) == {"format_version", "model", "privacy"}
     assert set(names) == set(torch.load("model.pt", weights_only=True)["state_dict"])
+    assert {(each["low"], each["high"]) for each in header["model"]["layout"]["features"]} == {(0, 0)}
+    attacked = cli.json("attack out.safetensors --data people.csv --radius 0.1")
+    assert attacked["results"][0]["overall"]["accuracy"] < attacked["clean"]["accuracy"]
     assert b"people" not in Path("out.safetensors").read_bytes()
     assert os.stat("model.pt").st_mode & 0o077 == 0
     audited = cli.json("disparity out.safetensors --data people.csv")
@@ -148,8 +151,10 @@ def test_declaring_the_columns_removes_their_caveats(cli, people):
         "categories: {job: [café, farm, office], sex: [F, M], paid: [0, 1]}\n"
     )
     base = "train --data people.csv --label paid --sigma 1 --steps 2"
-    assert len(cli.json(base)["privacy"]["caveats"]) == 3
-    assert len(cli.json(base + " --config c.yaml")["privacy"]["caveats"]) == 1
+    assert len(cli.json(base)["privacy"]["caveats"]) == 4
+    assert len(cli.json(base + " --config c.yaml")["privacy"]["caveats"]) == 2
+    Path("test.csv").write_text("age,income,job,sex,paid\n1,2,farm,F,0\n")
+    assert len(cli.json(base + " --config c.yaml --test-data test.csv")["privacy"]["caveats"]) == 1
 
 
 @pytest.mark.parametrize("name", ["format-1.pt", "format-1.safetensors"])
@@ -172,3 +177,27 @@ def test_scattering_features_are_computed_once_and_attacks_reach_the_pixels(cli,
     result = cli.json("attack model.pt --radius 0.2 --attack-rows 30 --attack-steps 4")
     assert result["results"][0]["overall"]["accuracy"] < result["clean"]["accuracy"] - 0.3
     assert "masked_gradients" not in result["results"][0]
+
+
+def test_a_network_of_ones_own_is_caveated_and_never_summed_in_16_bits():
+    result = dpaudit.train(nn.Linear(3, 2).bfloat16(), np.eye(3).repeat(10, 0), np.arange(30) % 2, sigma=1, steps=1)
+    assert result.model.net.weight.dtype == torch.float32
+    assert any("taken as public" in caveat for caveat in result.privacy.caveats)
+
+
+class Remembering(nn.Linear):
+    def __init__(self, once):
+        super().__init__(3, 2)
+        self.mean, self.once, self.done = nn.Parameter(torch.zeros(3), requires_grad=False), once, False
+
+    def forward(self, x):
+        if not (self.once and self.done):
+            self.mean.data, self.done = x.mean(0), True
+        return super().forward(x)
+
+
+def test_no_statistic_of_the_rows_reaches_the_weights_without_noise():
+    rows = np.full((30, 3), 0.875), np.arange(30) % 2
+    with pytest.raises(dpaudit.InputError, match="learns from the data"):
+        dpaudit.train(Remembering(once=False), *rows, sigma=1, steps=1)
+    assert (dpaudit.train(Remembering(once=True), *rows, sigma=1, steps=1).model.net.mean != 0.875).all()

@@ -99,7 +99,7 @@ def _dpsgd(settings: Settings) -> dict[str, Any]:
             "Each record joins each batch independently (Poisson sampling). Shuffled batches are not covered.",
             "Each record's gradient is clipped, and every step's result may be seen.",
         ],
-        "summary": f"A noise multiplier of {math.ceil(z * 1e4) / 1e4:g} over {steps:,} steps at a sample rate of {rate:.4g}.",
+        "summary": f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, over {steps:,} steps at sample rate {rate:.4g}.",
         "tradeoff": _tradeoff(pairs, settings),
         "warnings": ["δ is at least 1/N, which would allow whole records to be published."]
         if records and delta >= 1 / records
@@ -242,7 +242,8 @@ def _init(settings: Settings) -> dict[str, Any]:
         "privacy": Privacy.unknown("these figures bound KL divergence, which is weaker than any ε"),
         "neighbours": "replace one record",
         "assumptions": assumptions,
-        "summary": f"{inputs} inputs, {outputs} outputs, {records:,} records, width {width}, depth {depth}, time {time:g}, σ {sigma:g}.",
+        "summary": f"{inputs} inputs, {outputs} outputs, {records:,} records, "
+        f"width {width}, depth {depth}, time {time:g}, σ {sigma:g}.",
         "series": found,
     }
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit import __version__
+from dpaudit.errors import InputError
 from dpaudit.files import cache_folder, write_atomically
 
 Entry = dict[str, np.ndarray]
@@ -23,11 +24,11 @@ def digest_of(*arrays: np.ndarray) -> str:
 
 
 def file_digest(path: str | None) -> str | None:
-    """So that a changed file is a new key. A folder is known by the files at its top."""
+    """So that a changed file or folder is a new key."""
     if not path or not Path(path).exists():
         return None
-    files = sorted(Path(path).iterdir()) if Path(path).is_dir() else [Path(path)]
-    return cache_key([hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()])
+    files = sorted(file for file in (Path(path), *Path(path).rglob("*")) if file.is_file())
+    return cache_key([(file.relative_to(path), hashlib.sha256(file.read_bytes()).hexdigest()) for file in files])
 
 
 def _path(key: str) -> Path:
@@ -43,8 +44,11 @@ def load(key: str) -> Entry | None:
         return None
 
 
-def store(key: str, entry: Entry) -> None:
+def store(key: str, entry: Entry, warnings: list[str]) -> None:
     """Two runs may store one key at once: each write is whole, and either result will do."""
     content = io.BytesIO()
     np.savez_compressed(content, **entry)  # type: ignore[arg-type]
-    write_atomically(_path(key), content.getvalue(), private=True)
+    try:
+        write_atomically(_path(key), content.getvalue(), private=True)
+    except InputError:
+        warnings.append(f"Finished runs could not be kept in {cache_folder()}. Free space, or set DPAUDIT_CACHE.")

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -63,7 +62,7 @@ def measure_fnr(subject: Subject, what_if: bool = True) -> Fnr:
     meter = _Meter(Inputs(subject.model.to(subject.device), rows, subject.device), noise)
     subject.warnings += [warning for warning in meter.partitions.warnings if warning.startswith("Class")]
     tables = [meter.signals(partition) for partition in (meter.partitions.classes, *meter.partitions.cells.values())]
-    advice = [each for table in tables[1:] or tables for each in _advice(table, noise.multiplier)]
+    advice = [each for table in tables[1:] or tables for each in _advice(table, noise.multiplier, meter.is_measured)]
     return Fnr(
         sigma_n=noise.sigma_n,
         noise_multiplier=noise.multiplier,
@@ -144,15 +143,20 @@ def _weakest_first(signals: list[Signal]) -> list[Signal]:
     )
 
 
-def _advice(signals: list[Signal], noise_multiplier: float) -> list[Advice]:
+def _advice(signals: list[Signal], noise_multiplier: float, is_measured: bool) -> list[Advice]:
     """What would lift each weak slice to the median: the effective ratio goes as its records over σ."""
-    ratios = [each.effective_fnr for each in signals if each.effective_fnr]
-    target = median(ratios) if ratios else 0.0
+    signals = [each for each in signals if each.effective_fnr]
+    ratios = np.array([each.effective_fnr for each in signals], float)
+    # A measured clip factor recovers by itself once a slice has enough records to be learnt.
+    needs = ratios / np.array([each.clip_factor for each in signals], float) if is_measured else ratios
     advice = []
-    for each in signals:
-        if each.effective_fnr and each.effective_fnr < 0.8 * target and each.n >= 10:
-            lift = target / each.effective_fnr
+    for each, ratio, need in zip(signals, ratios, needs, strict=True):
+        if ratio < 0.8 * np.median(ratios) and need < np.median(needs) and each.n >= 10:
             key = {name: value for name, value in each.fields().items() if name in ("class_name", "group")}
-            steps = {"sigma": noise_multiplier / lift, "added_records": math.ceil(each.n * (lift - 1))}
-            advice.append(Advice.model_validate(key | steps | {"target": target}))
+            steps = {
+                "target": np.median(ratios),
+                "sigma": noise_multiplier * ratio / np.median(ratios),
+                "added_records": math.ceil(each.n * (np.median(needs) / need - 1)),
+            }
+            advice.append(Advice.model_validate(key | steps))
     return advice

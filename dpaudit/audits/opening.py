@@ -12,6 +12,7 @@ from dpaudit.data.assemble import assemble, load_source
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Dataset, Source
 from dpaudit.data.provenance import reload
+from dpaudit.data.table_features import with_ranges
 from dpaudit.errors import InputError, listing
 from dpaudit.files import check_outputs
 from dpaudit.models.classifier import ModelSpec, build_classifier
@@ -77,6 +78,12 @@ def stored_subject(name: str, stored: Stored, settings: Settings, source: Source
         source = source or _named_source(settings, name, layout)
         dataset = assemble(source, settings, layout, split=False)
         warnings += [_UNKNOWN_ROWS.format(dataset.name)] if source.test is None else []
+        if layout.kind == "table":
+            rows = dataset.train if len(dataset.train) else dataset.test
+            dataset = replace(
+                dataset, layout=layout.model_copy(update={"features": with_ranges(layout.features, rows.x)})
+            )
+            stored.model.spec = stored.model.spec.model_copy(update={"layout": dataset.layout})
     if stored.model.spec.personal:
         stored.model.heads = PersonalHeads.load(settings.heads or heads_path(name), stored.model.digest())
     return Subject(name, stored.model, dataset, stored.privacy, settings, stored.recipe, warnings, stored.start)

@@ -17,7 +17,7 @@ from dpaudit.config import Settings
 from dpaudit.data.dataset import Rows
 from dpaudit.evaluation.predict import predict, probabilities
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
-from dpaudit.models.factory import call_factory, is_factory
+from dpaudit.models.factory import call_factory, factory_file, is_factory
 from dpaudit.privacy.plan import Plan
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.building import untrained_copy
@@ -123,7 +123,8 @@ def reference_confidences(
     is_generic = spec.is_builtin and not (distilled or spec.head_only or subject.start)
     parts: list[Any] = [cache.digest_of(each.hashes(), each.y) for each in (train, scored)]
     parts += [spec.to_dict(), recipe.to_dict(), plan and plan.to_dict(), is_generic or model.digest(), distilled]
-    parts += [subject.settings.audit_seed, cache.file_digest(spec.arch.rpartition(":")[0])]
+    parts += [subject.settings.audit_seed, cache.file_digest(factory_file(spec.arch))]
+    parts += [train.users and cache.digest_of(train.users.codes)]
     keys = [cache.cache_key("reference", *parts, index) for index in range(count)]
     found = {index: entry["confidence"] for index, key in enumerate(keys) if (entry := cache.load(key))}
     todo = [index for index in range(count) if index not in found]
@@ -133,6 +134,6 @@ def reference_confidences(
     for position, outcome in execute(_train, shared, todo, subject.settings, "Training reference models"):
         if isinstance(outcome, Exception):
             raise outcome
-        cache.store(keys[todo[position]], {"confidence": outcome})
+        cache.store(keys[todo[position]], {"confidence": outcome}, subject.warnings)
         found[todo[position]] = outcome
     return np.array([found[index] for index in range(count)])

@@ -1,6 +1,8 @@
 """Running a sweep: each distinct run once, with finished ones taken from the cache."""
 
+import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +28,13 @@ from dpaudit.data.provenance import fingerprint
 from dpaudit.errors import InputError, brief
 from dpaudit.evaluation.predict import predict
 from dpaudit.files import check_outputs
+from dpaudit.models.factory import factory_file
+from dpaudit.privacy.plan import START_CAVEAT
 from dpaudit.training.building import new_model
 from dpaudit.training.continuing import Start
 from dpaudit.training.devices import find_device
 from dpaudit.training.run import train_model
+from dpaudit.training.transfer import Inheritance
 
 _PRIVATE_ONLY = ("sigma", "epsilon", "delta", "clip", "clipping", "adapt_rate", "freeze", "freeze_at", "engine")
 
@@ -58,7 +63,7 @@ def _start(data: _Data, job: _Job, notes: list[str]) -> Start:
         return Start(data.dataset, new_model(data.dataset, settings, notes))
     private, public = split_public(data.dataset, settings)
     donor = pretrain(public, settings, settings.shift[0]) if settings.shift else None
-    return Start(private, from_donor(private, donor, settings))
+    return Start(private, from_donor(private, donor, settings), Inheritance(caveats=[START_CAVEAT] if donor else []))
 
 
 def _run(shared: dict[str, _Data], job: _Job) -> cache.Entry:
@@ -104,7 +109,7 @@ def _twin_of(settings: Settings) -> Settings:
     return Settings.model_validate(kept | changes)
 
 
-def _key(job: _Job, data: _Data) -> str:
+def _key(job: _Job, data: _Data, digest_file: Callable[[str | None], str | None]) -> str:
     settings = job.settings
     unused = {
         "data",
@@ -114,8 +119,8 @@ def _key(job: _Job, data: _Data) -> str:
         *(() if "attack" in job.audits else AttackOptions.model_fields),
     }
     options = settings.model_dump(include={*RUN_OPTIONS, "seed"} - unused, mode="json")
-    files = (settings.init, settings.backbone, settings.public_data, (settings.arch or "").rpartition(":")[0])
-    parts = (options, job.audits, job.sets_public_aside, job.repeat, [cache.file_digest(path) for path in files])
+    files = (settings.init, settings.backbone, settings.public_data, factory_file(settings.arch))
+    parts = (options, job.audits, job.sets_public_aside, job.repeat, [digest_file(path) for path in files])
     return cache.cache_key("sweep", data.digest, *parts)
 
 
@@ -150,9 +155,10 @@ def run_sweep(settings: Settings, policy: dict[str, float], source: Source | Non
         raise InputError("A sweep's run takes one shift. List several under `grid`.")
     audits = tuple(sorted({*settings.audits} & {"fnr", "attack"}))
     jobs: dict[str, _Job] = {}
+    digest_file = functools.cache(cache.file_digest)
 
     def planned(job: _Job) -> str:
-        key = _key(job, shared[job.data])
+        key = _key(job, shared[job.data], digest_file)
         jobs[key] = job
         return key
 
@@ -162,6 +168,7 @@ def run_sweep(settings: Settings, policy: dict[str, float], source: Source | Non
         wants_twin = "twin" in settings.audits and not point.no_privacy and not point.personal_heads
         twin_keys.append(planned(_Job(data, _twin_of(point), (), aside, 0)) if wants_twin else None)
     done = {key: entry for key in jobs if (entry := cache.load(key)) is not None}
+    warnings: list[str] = []
     todo, errors = [key for key in jobs if key not in done], {}
     for index, outcome in execute(_run, shared, [jobs[key] for key in todo], settings, "Sweeping"):
         if isinstance(outcome, Exception):
@@ -169,9 +176,9 @@ def run_sweep(settings: Settings, policy: dict[str, float], source: Source | Non
                 str(outcome) if isinstance(outcome, InputError) else f"{type(outcome).__name__}: {brief(outcome)}"
             )
         else:
-            cache.store(todo[index], outcome)
+            cache.store(todo[index], outcome, warnings)
             done[todo[index]] = outcome
-    results, failures, privacies, warnings = [], [], [], []
+    results, failures, privacies = [], [], []
     for label, data, keys, twin in zip(labels, data_names, run_keys, twin_keys, strict=True):
         names = {key: f"seed {index}" for index, key in enumerate(keys)} | {twin or "": "twin"}
         failures += [

@@ -70,8 +70,8 @@ def train_subject(source: Source, settings: Settings, net: nn.Module | None = No
     saved = {"checkpoint": settings.out} | {
         key: path for key, path in (("release", settings.release), ("heads", heads)) if path
     }
+    earlier = inherited.stages if inherited else []
     if settings.out:
-        earlier = inherited.stages if inherited else []
         stored = Stored(
             model, trained.privacy, trained.recipe, Provenance.of(dataset, settings), earlier, first_weights
         )
@@ -80,7 +80,7 @@ def train_subject(source: Source, settings: Settings, net: nn.Module | None = No
         save_checkpoint(settings.out, stored)
         resume_path(settings.out).unlink(missing_ok=True)
     if settings.release:
-        save_release(settings.release, Stored(model, trained.privacy))
+        save_release(settings.release, Stored(model, trained.privacy, earlier=earlier))
         if settings.no_privacy or settings.seed is not None:
             why = "without privacy" if settings.no_privacy else "with --seed, which lets its holder remove the noise"
             warnings.append(f"{settings.release} was trained {why}. Think twice before you share it.")

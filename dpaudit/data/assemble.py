@@ -15,6 +15,11 @@ from dpaudit.data.transforms import pad_source
 from dpaudit.data.users import split_users
 from dpaudit.errors import InputError
 
+_SELECTION_CAVEAT = (
+    "ε is about the training rows as chosen. Choosing them (the held-out split, --thin) looks at the whole file; "
+    "--test-data avoids the split."
+)
+
 
 def load_source(options: DataOptions, layout: Layout | None = None) -> Source:
     """Read --data, with its test split replaced by --test-data if that is given."""
@@ -69,6 +74,9 @@ def assemble(
             raise InputError("--thin leaves no training rows. Keep a larger share.")
     if layout is None:
         layout, caveats = fit_layout(source, train if len(train) else test, test, options, notes, foreign)
+    caveats += source.caveats
+    if (source.test is None or options.thin or options.simulate_users) and not source.is_standard:
+        caveats.append(_SELECTION_CAVEAT)
     train_rows, test_rows = share_group_names(
         encode_rows(train, layout, options, options.data, notes),
         encode_rows(test, layout, options, options.test_data or options.data, notes),

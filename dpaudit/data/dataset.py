@@ -1,11 +1,12 @@
 """The shapes that data takes: as read from a file, and as a model sees it."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dpaudit.data.column import Column
 from dpaudit.data.table import Table
@@ -46,6 +47,7 @@ class Source:
     # How the files hold things, which is what a model trained elsewhere will expect.
     channels_last: bool = False
     class_order: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
 
 
 class Feature(Record):
@@ -57,6 +59,7 @@ class Feature(Record):
     high: float = 0.0
     center: float = 0.0
     scale: float = Field(default=1.0, gt=0)
+    declared: bool = False  # Its range came from the user, not from the rows.
 
 
 class Layout(Record):
@@ -71,6 +74,16 @@ class Layout(Record):
     # What standardises an array: one value, or one for each element.
     center: list[float] = Field(default_factory=list)
     scale: list[float] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if min(self.shape, default=0) < 1 or math.prod(self.shape) > 2**26:
+            raise ValueError("the input shape is empty or too large")
+        if (self.kind == "table" and self.shape != (len(self.features),)) or (
+            self.kind == "image" and len(self.shape) != 3
+        ):
+            raise ValueError("the input shape does not fit the kind of data")
+        return self
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,10 @@ def read_image_folder(folder: Path, options: DataOptions, shape: tuple[int, ...]
         notes.append(f"In {folder}, these folders were not used: {listing(unused)}.")
     files = [_list_images(root, notes) for root in splits or [folder]]
     everything = [path for split in files for path, _ in split]
+    said = len(notes)
     shape = _choose_shape(everything, options.image_size, shape, notes)
+    is_mixed = any("converted" in note or not options.image_size for note in notes[said:])
+    caveats = ("The images differ in size or mode, so the model's input shape was chosen from the data, outside ε.",)
     x = np.empty((len(everything), *shape), np.uint8)
     with progress.task("Reading images", len(x)) as update:
         for index, path in enumerate(everything):
@@ -52,7 +55,9 @@ def read_image_folder(folder: Path, options: DataOptions, shape: tuple[int, ...]
         parts.append(Part(x[start : start + len(split)], labels, {k: g.take(rows) for k, g in groups.items()}))
         start += len(split)
     order = tuple(sorted({name for split in files for _, name in split}))  # As torchvision numbers them.
-    return Source("image", parts[0], parts[1] if len(parts) > 1 else None, notes, class_order=order)
+    return Source(
+        "image", parts[0], parts[1] if len(parts) > 1 else None, notes, class_order=order, caveats=caveats * is_mixed
+    )
 
 
 def _list_images(root: Path, notes: list[str]) -> list[tuple[Path, str]]:

@@ -90,7 +90,11 @@ def encode_rows(part: Part, layout: Layout, options: DataOptions, name: str, not
         raise InputError(f"The model expects {layout.kind} data, which {name} is not. Check --data.")
     if isinstance(part.features, Table):
         return Rows(
-            table_features.encode(part.features, layout.features, options.keep_case, notes), y, part.groups, part.users
+            table_features.encode(part.features, layout.features, options.keep_case, notes),
+            y,
+            part.groups,
+            part.users,
+            part.origin,
         )
     x = part.features
     if x.shape[1:] != layout.shape:

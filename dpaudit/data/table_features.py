@@ -30,7 +30,9 @@ def fit_features(
     for name in sorted(set(table.columns) - excluded, key=lambda name: (name.casefold(), name)):
         if name in ranges:
             low, high = ranges[name]
-            features.append(Feature(name=name, low=low, high=high, center=(low + high) / 2, scale=(high - low) / 4))
+            features.append(
+                Feature(name=name, low=low, high=high, center=(low + high) / 2, scale=(high - low) / 4, declared=True)
+            )
         elif name in declared:
             features.append(Feature(name=name, categories=declared[name]))
         else:
@@ -105,6 +107,15 @@ def numeric_features(table: Table, excluded: set[str], options: DataOptions) -> 
             low, high = ranges.get(name, (values.min(), values.max()))
             features.append(Feature(name=name, low=low, high=high))
     return features
+
+
+def with_ranges(features: list[Feature], x: np.ndarray) -> list[Feature]:
+    """A release leaves out the ranges that came from private rows. Attacks need some, so these rows give them."""
+    lows, highs = np.nan_to_num(np.fmin.reduce(x)), np.nan_to_num(np.fmax.reduce(x))
+    return [
+        each if each.declared or each.categories is not None else each.model_copy(update={"low": low, "high": high})
+        for each, low, high in zip(features, lows.tolist(), highs.tolist(), strict=True)
+    ]
 
 
 def encode(table: Table, features: list[Feature], keep_case: bool, notes: list[str]) -> np.ndarray:

@@ -30,6 +30,17 @@ def users_code(*folders: str) -> Iterator[None]:
         sys.path[:] = before
 
 
+def factory_file(arch: str | None) -> str | None:
+    """The file that defines a factory, if it can be found. Modules that it imports in turn are not followed."""
+    where = (arch or "").rpartition(":")[0]
+    if not where or where.endswith(".py"):
+        return where or None
+    with users_code(), contextlib.suppress(ImportError, ValueError):
+        found = importlib.util.find_spec(where)
+        return found.origin if found else None
+    return None
+
+
 def call_factory(arch: str) -> nn.Module:
     """Call `file.py:factory` or `module:factory` with no arguments."""
     where, _, name = arch.rpartition(":")

@@ -11,6 +11,7 @@ History = tuple[tuple[float, float, int], ...]
 
 AUDIT_CAVEAT = "ε covers the weights of this one run. It does not cover audit figures or tuning across runs."
 SEED_CAVEAT = "The noise came from --seed. Whoever knows or guesses the seed can regenerate and remove it."
+START_CAVEAT = "The starting weights are taken as public: ε holds only if they never saw these records."
 TWIN_CAVEAT = "The baseline model is not covered by ε, and neither are figures derived from it."
 
 

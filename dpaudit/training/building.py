@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Mapping
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dpaudit.config import Settings
@@ -53,12 +55,28 @@ def new_model(dataset: Dataset, settings: Settings, notes: list[str], net: nn.Mo
         if net is None and not is_factory(arch):
             return _initialised(build_classifier(spec))
         net = call_factory(arch) if net is None else plain_copy(net)
-        model, outputs = wrap_network(net, spec, dataset.train.x, settings.outputs, False, notes)
+        if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in net.parameters()):
+            net = net.float()
+            notes.append("The model was converted to 32-bit floats, since a 16-bit sum would round past the clip norm.")
+        model, outputs = wrap_network(net, spec, _stand_ins(dataset), settings.outputs, False, notes)
         if outputs != len(layout.classes):
             raise InputError(
                 f"The model scores {outputs} classes, but the data has {len(layout.classes)}. Check --arch."
             )
         return _initialised(model)
+
+
+def _stand_ins(dataset: Dataset) -> np.ndarray:
+    """Made-up records to probe a network with. A layer that sets itself from its first batch must see no real one."""
+    x, rng = dataset.train.x, np.random.default_rng(0)
+    if dataset.layout.kind == "table":
+        return np.array(
+            [
+                [f.center + f.scale * rng.normal() if f.categories is None else 0 for f in dataset.layout.features]
+                for _ in range(8)
+            ]
+        )
+    return (rng.random((8, *x.shape[1:])) * (255 if x.dtype == np.uint8 else 1)).astype(x.dtype)
 
 
 def _initialised(model: Classifier) -> Classifier:

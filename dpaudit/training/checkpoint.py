@@ -1,8 +1,9 @@
 """dpaudit's two model files.
 
-A checkpoint is a dict that `torch.load(weights_only=True)` opens: `dpaudit` (a JSON header), `state_dict`
-and `train_hashes`, plus `earlier_hashes` and `start` after fine-tuning. It can tell whether a record was trained on, so it is as private as the data.
-A release is a safetensors file whose header holds the architecture, preprocessing and privacy record only.
+A checkpoint is a dict that `torch.load(weights_only=True)` opens: `dpaudit` (a JSON header), `state_dict` and
+`train_hashes`, plus `earlier_hashes` and `start` after fine-tuning. It can tell whether a record was trained on,
+so it is as private as the data. A release is a safetensors file whose header holds only the architecture, the
+preprocessing, and the privacy of this and any earlier training.
 """
 
 import io
@@ -44,6 +45,7 @@ class _Earlier(Record):
     history: History | None
     duplicate_rate: float
     unit: str
+    caveats: tuple[str, ...]
 
 
 class _Header(Record):
@@ -66,12 +68,11 @@ class Stored:
 
     def stages(self) -> list[Stage]:
         """Every training that these weights have been through."""
-        history, source = self.privacy.history, self.provenance
-        if source is None:
-            if history is None and self.privacy.epsilon is not None:
-                raise InputError("This model's ε is not DP-SGD's, so further training cannot be added to it.")
-            return [Stage(history, None, unit=self.privacy.unit)]
-        own = Stage(history and history[-1:], source.train_hashes, source.duplicate_rate, self.privacy.unit)
+        privacy, source = self.privacy, self.provenance
+        if source is None and privacy.history is None and privacy.epsilon is not None:
+            raise InputError("This model's ε is not DP-SGD's, so further training cannot be added to it.")
+        hashes, rate = (source.train_hashes, source.duplicate_rate) if source else (None, 0.0)
+        own = Stage(privacy.history and privacy.history[-1:], hashes, rate, privacy.unit, tuple(privacy.caveats))
         return [*self.earlier, own]
 
 
@@ -95,7 +96,10 @@ def save_checkpoint(path: str | Path, stored: Stored) -> None:
         header = header.model_copy(update={"origin": origin})
         content["train_hashes"] = torch.tensor(source.train_hashes)
     if stored.earlier:
-        earlier = [_Earlier(history=s.history, duplicate_rate=s.duplicate_rate, unit=s.unit) for s in stored.earlier]
+        earlier = [
+            _Earlier(history=s.history, duplicate_rate=s.duplicate_rate, unit=s.unit, caveats=s.caveats)
+            for s in stored.earlier
+        ]
         header = header.model_copy(update={"earlier": earlier})
         content["earlier_hashes"] = [None if s.hashes is None else torch.tensor(s.hashes) for s in stored.earlier]
     if stored.start is not None:
@@ -108,10 +112,15 @@ def save_checkpoint(path: str | Path, stored: Stored) -> None:
 def save_release(path: str | Path, stored: Stored) -> None:
     spec = stored.model.spec
     spec = spec.model_copy(update={"arch": "custom"}) if is_factory(spec.arch) else spec  # It may hold a path.
-    header = _Header(format_version=FORMAT_VERSION, model=spec, privacy=stored.privacy)
-    write_atomically(
-        path, safetensors.torch.save(_weights(stored.model), {"dpaudit": header.model_dump_json(exclude={"earlier"})})
-    )
+    # A column's least and greatest values are single people's, and the model does not need them.
+    features = [
+        each if each.declared else each.model_copy(update={"low": 0, "high": 0}) for each in spec.layout.features
+    ]
+    spec = spec.model_copy(update={"layout": spec.layout.model_copy(update={"features": features})})
+    earlier = [_Earlier(history=s.history, duplicate_rate=0, unit=s.unit, caveats=s.caveats) for s in stored.earlier]
+    header = _Header(format_version=FORMAT_VERSION, model=spec, privacy=stored.privacy, earlier=earlier)
+    text = header.model_dump_json(exclude=None if earlier else {"earlier"})
+    write_atomically(path, safetensors.torch.save(_weights(stored.model), {"dpaudit": text}))
 
 
 def is_ours(file: ModelFile) -> bool:
@@ -142,7 +151,9 @@ def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored
         provenance = provenance.moved(origin.folder, Path(path).absolute().parent)
     rows = file.extras.get("earlier_hashes") or [None] * len(header.earlier)
     earlier = [
-        Stage(stage.history, None if hashes is None else hashes.numpy(), stage.duplicate_rate, stage.unit)
+        Stage(
+            stage.history, None if hashes is None else hashes.numpy(), stage.duplicate_rate, stage.unit, stage.caveats
+        )
         for stage, hashes in zip(header.earlier, rows, strict=True)
     ]
     return Stored(model.eval(), header.privacy, header.recipe, provenance, earlier, file.extras.get("start"))

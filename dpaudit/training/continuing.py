@@ -11,8 +11,7 @@ from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, build_classifier
 from dpaudit.models.factory import is_factory
 from dpaudit.models.model_files import ModelFile, open_model_file
-from dpaudit.privacy.foreign import read_history
-from dpaudit.privacy.plan import Privacy
+from dpaudit.privacy.foreign import foreign_privacy, read_history
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.building import new_model
 from dpaudit.training.checkpoint import Stored, is_ours, restore
@@ -34,14 +33,15 @@ def start_from(path: str, source: Source, settings: Settings, notes: list[str]) 
     if is_ours(file):
         stored = restore(file, path, settings.arch, settings.trust)
         dataset, model = _from_ours(stored, source, settings)
-        stages, privacy = stored.stages(), stored.privacy
+        stages = stored.stages()
     else:
         dataset = checked_for_training(assemble(source, settings))
         model = _from_foreign(file, path, dataset, settings, notes)
         history = read_history(file.extras.get("privacy_accountant_state_dict"))
-        stages, privacy = [Stage(history if history and all(z for z, _, _ in history) else None, None)], Privacy.none()
+        privacy = foreign_privacy(history, settings.delta, {}, [])
+        stages = [Stage(privacy.history, None, caveats=tuple(privacy.caveats))]
     unit = "user" if settings.has_users else "record"
-    return Start(dataset, model, inherit(stages, privacy, dataset, unit, not settings.no_privacy))
+    return Start(dataset, model, inherit(stages, dataset, unit, not settings.no_privacy))
 
 
 def _from_ours(stored: Stored, source: Source, settings: Settings) -> tuple[Dataset, Classifier]:

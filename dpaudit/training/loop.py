@@ -72,11 +72,11 @@ class Trainer:
         x, y = self.inputs.sample()
         self.model.eval()
         with torch_seeded(0):
-            fitting = choose_chunk(self.network, x)
+            fitting = choose_chunk(self.network, torch.zeros_like(x))
             self.network.train()
             self.engine_name = choose_engine(compute.engine, self.network, x, y, self.notes) if self.plan else "plain"
             if self.engine_name == "opacus":
-                fitting = choose_chunk(self.network, x, holds_gradients=True)
+                fitting = choose_chunk(self.network, torch.zeros_like(x), holds_gradients=True)
         self.whole_batches = has_batch_norm(self.network)
         self.chunk = (
             len(self.inputs) if self.whole_batches else compute.chunk_size or max(1, fitting // self.recipe.views)

@@ -27,9 +27,10 @@ def resume_path(out: str) -> Path:
 class Saver:
     """Called after each step, and saves once every `seconds`."""
 
-    def __init__(self, trainer: Trainer, out: str, seconds: float, seeded: bool) -> None:
+    def __init__(self, trainer: Trainer, out: str, seconds: float, seeded: bool, start: str | None) -> None:
         self.trainer, self.path, self.seconds = trainer, resume_path(out), seconds
         self.last, self.attempt = time.monotonic(), 0
+        self.start = start  # A digest of the pre-trained weights, if the run began from any.
         self.seeded = seeded  # Whether any attempt drew its noise from a seed.
 
     def __call__(self) -> None:
@@ -46,6 +47,7 @@ class Saver:
             "data": hashlib.sha256(rows.hashes().tobytes() + rows.y.tobytes() + users).hexdigest(),
             "model": trainer.model.spec.model_dump_json(),
             "privacy options": trainer.plan.model_dump_json(),
+            "starting weights": self.start or "",
             "recipe": trainer.recipe.model_dump_json(),
         }
 

@@ -7,7 +7,7 @@ from dpaudit.data.dataset import Dataset, Rows
 from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.accounting import account
-from dpaudit.privacy.plan import SEED_CAVEAT, Plan, Privacy
+from dpaudit.privacy.plan import SEED_CAVEAT, START_CAVEAT, Plan, Privacy
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.building import new_model
 from dpaudit.training.devices import find_device
@@ -21,7 +21,6 @@ from dpaudit.training.transfer import Inheritance
 from dpaudit.training.users import UserTrainer, final_heads
 
 TRAINERS: dict[str, type[Trainer]] = {"records": Trainer, "users": UserTrainer, "cyclic": CyclicTrainer}
-_PUBLIC_BACKBONE = "The backbone's weights are taken as public: ε holds only if they never saw these records."
 _HEADS_CAVEAT = "ε covers the shared body only. Each personal head is fitted without noise, and stays with its user."
 
 
@@ -46,7 +45,7 @@ def plan_run(
     inherited = inherited or Inheritance()
     applies = {
         SEED_CAVEAT: settings.seed is not None,
-        _PUBLIC_BACKBONE: model.spec.backbone,
+        START_CAVEAT: model.spec.backbone or not (model.spec.is_builtin or inherited.stages),
         _HEADS_CAVEAT: model.spec.personal,
     }
     caveats = [*dataset.caveats, *inherited.caveats, *(caveat for caveat, applied in applies.items() if applied)]
@@ -96,8 +95,9 @@ def train_model(
 def _saver(trainer: Trainer, settings: Settings, notes: list[str]) -> Saver | None:
     if settings.out is None:
         return None
+    start = trainer.model.digest() if settings.init or settings.backbone else None
     saver, path = (
-        Saver(trainer, settings.out, settings.save_every, settings.seed is not None),
+        Saver(trainer, settings.out, settings.save_every, settings.seed is not None, start),
         resume_path(settings.out),
     )
     if settings.resume and path.exists():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dpaudit.data.dataset import Dataset
 from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier
-from dpaudit.privacy.plan import History, Privacy
+from dpaudit.privacy.plan import START_CAVEAT, History
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Stage:
     hashes: np.ndarray | None
     duplicate_rate: float = 0.0
     unit: str = "record"
+    caveats: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,11 @@ class Inheritance:
         return sum(steps for stage in self.stages for _, _, steps in stage.history or ())
 
 
-def inherit(stages: list[Stage], donor: Privacy, dataset: Dataset, unit: str, is_private: bool) -> Inheritance:
+def inherit(stages: list[Stage], dataset: Dataset, unit: str, is_private: bool) -> Inheritance:
     """Every earlier stage that may have seen these rows adds to their ε."""
     train, test = dataset.train.hashes(), dataset.test.hashes()
     spent: History = ()
-    caveats = list(donor.caveats)
+    caveats = [caveat for stage in stages for caveat in stage.caveats]
     for stage in stages:
         if stage.hashes is not None and _beyond_chance(test, stage):
             raise InputError(
@@ -57,20 +58,20 @@ def inherit(stages: list[Stage], donor: Privacy, dataset: Dataset, unit: str, is
             spent += stage.history
         elif stage.history is not None:
             caveats.append("The --init model's rows differ from these, so its ε is not added. Nobody may be in both.")
-        elif stage.hashes is not None and _beyond_chance(train, stage):
+        elif stage.hashes is not None and (np.isin(train, stage.hashes).all() or _beyond_chance(train, stage)):
             raise InputError(
                 "The --init model saw these training rows outside DP-SGD's accounting, so no ε would hold for them. "
                 "Start from a model trained on other, public data."
             )
         else:
-            caveats.append("The starting weights are taken as public: ε holds only if they never saw these records.")
+            caveats.append(START_CAVEAT)
     return Inheritance(stages, spent, caveats)
 
 
 def _beyond_chance(hashes: np.ndarray, stage: Stage) -> bool:
     assert stage.hashes is not None
     count, expected = np.isin(hashes, stage.hashes).sum(), len(hashes) * stage.duplicate_rate
-    return bool(count > expected + 3 * np.sqrt(expected) + 0.001 * len(hashes) or count == len(hashes) > 10 * expected)
+    return bool(count > expected + 3 * np.sqrt(expected) + 0.001 * len(hashes))
 
 
 def last_layer(net: nn.Module) -> nn.Module:

@@ -12,7 +12,8 @@ TITLE = "Canary audit"
 
 
 def blocks(result: "CanaryResult") -> list[Block]:
-    bound = f"With {result.confidence:.0%} confidence, the true ε is at least {math.floor(100 * result.epsilon_lower_bound) / 100:g}."
+    least = math.floor(100 * result.epsilon_lower_bound) / 100
+    bound = f"With {result.confidence:.0%} confidence, the true ε is at least {least:g}."
     claim = rounded_up(result.privacy.epsilon or 0)
     conclusions = {
         "refuted": f"That refutes the claimed ε = {claim}.",
@@ -22,8 +23,9 @@ def blocks(result: "CanaryResult") -> list[Block]:
     return [
         Heading("Canary audit"),
         Text(
-            f"Each of {result.canaries:,} {result.kind} canaries was included by a fair coin. {result.right_guesses:,} of "
-            f"{result.guesses:,} guesses were right, in the best of {result.strategies} ways of guessing, which is corrected for."
+            f"Each of {result.canaries:,} {result.kind} canaries was included by a fair coin. "
+            f"{result.right_guesses:,} of {result.guesses:,} guesses were right, in the best of "
+            f"{result.strategies} ways of guessing, which is corrected for."
         ),
         Text(f"{bound} {conclusions[result.verdict]}", "strong"),
     ]

@@ -35,8 +35,9 @@ def blocks(result: PretrainResult) -> list[Block]:
     return [
         Heading("Public pre-training against training from scratch"),
         Text(
-            f"Both arms have the same ε, and each figure is the mean of {result.seeds} runs. The shift is {result.shift_kind}. "
-            f"At every shift the learning rate is {result.scratch_lr:g} from scratch and {result.pretrained_lr:g} pre-trained."
+            f"Both arms have the same ε, and each figure is the mean of {result.seeds} runs. "
+            f"The shift is {result.shift_kind}. At every shift the learning rate is {result.scratch_lr:g} "
+            f"from scratch and {result.pretrained_lr:g} pre-trained."
         ),
         Table(["Shift", "Verdict", "Scratch", "Pre-trained", "Gain", "95% CI"], rows, labels=2, marked=worst),
         Plot("Accuracy against the shift of the public data", partial(drawing.pretrain_curves, result.results)),

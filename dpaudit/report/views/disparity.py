@@ -86,7 +86,8 @@ def _tail_blocks(result: Disparity) -> list[Block]:
     if users := result.by_user:
         text = (
             f"Across {users.users:,} users with about {users.median_rows:g} test rows each, accuracy has a mean of "
-            f"{percent(users.mean)} and a median of {percent(users.median)}. The worst tenth average {percent(users.worst_decile)}"
+            f"{percent(users.mean)} and a median of {percent(users.median)}. "
+            f"The worst tenth average {percent(users.worst_decile)}"
         )
         found.append(
             Text(text + (f" ({percent(users.baseline_worst_decile)} for the baseline)." if result.baseline else "."))

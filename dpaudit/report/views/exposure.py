@@ -19,8 +19,8 @@ def blocks(result: "ExposureResult") -> list[Block]:
     found: list[Block] = [
         Heading("Most exposed records"),
         Text(
-            f"KL is how far leaving a record out moves the prediction for it, among {result.scored:,} records under the "
-            f"kernel {result.kernel}. A table's records go by line number, and others by position from 0."
+            f"KL is how far leaving a record out moves the prediction for it, among {result.scored:,} records under "
+            f"the kernel {result.kernel}. A table's records go by line number, and others by position from 0."
         ),
         Table(["Record", "Class and groups", "KL"], top, labels=2),
     ]
@@ -38,8 +38,8 @@ def blocks(result: "ExposureResult") -> list[Block]:
         found.append(Plot(caption, draw))
         found.append(
             Text(
-                f"The most revealing query for record {query.record} has a cosine of {query.similarity:.2f} with it, and "
-                f"KL {number(query.query_kl)} against its own {number(query.record_kl)}. --report x.png shows both."
+                f"The most revealing query for record {query.record} has a cosine of {query.similarity:.2f} with it, "
+                f"and KL {number(query.query_kl)} against its own {number(query.record_kl)}. --report x.png shows both."
             )
         )
     worst = max((*result.by_class, *result.by_group), key=lambda each: (each.n >= 10, each.mean_kl or 0))

@@ -34,7 +34,12 @@ def blocks(result: Fnr, conclude: bool = True) -> list[Block]:
         found.append(Text(f"{text}: {cause}" if cause else f"{text}.", "strong"))
         if result.advice:
             rows = [[each.name, f"{each.sigma:.3g}", f"{each.added_records:,}"] for each in result.advice]
-            found.append(Text("Either change would lift a slice to today's median. A lower --sigma raises ε."))
+            found.append(
+                Text(
+                    "Either change would lift a slice's ratio to today's median. Records are the surer cure: less "
+                    "noise raises ε, and does not help a rare slice that clipping holds back."
+                )
+            )
             found.append(Table(["Slice", "With --sigma", "Or added records"], rows))
     elif not result.sigma_n:
         found.append(Text("There is no noise without privacy, so there is no ratio. State --sigma to ask what if."))
