@@ -54,7 +54,8 @@ def main(mode, path, radius):
             pairs = [(timed(lambda r=radii: ours(r)), timed(lambda r=radii: pgd(r))) for _ in range(3)]
             mine, theirs = (statistics.median(pair[side][1] for pair in pairs) for side in (0, 1))
             print(
-                f"  {len(radii)} radii: dpaudit {pairs[0][0][0][0]:.2%} in {mine:.1f} s; PGD {pairs[0][1][0]:.2%} in {theirs:.1f} s; {theirs / mine:.2f}×"
+                f"  {len(radii)} radii: dpaudit {pairs[0][0][0][0]:.2%} in {mine:.1f} s; "
+                f"PGD {pairs[0][1][0]:.2%} in {theirs:.1f} s; {theirs / mine:.2f}×"
             )
     else:
         from pyautoattack import AutoAttack

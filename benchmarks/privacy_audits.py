@@ -71,7 +71,8 @@ def exposure(data, records=2000, models=48):
     ]
     distance, kl = fit_process(dataset, rows, settings)[0].scores()
     print(
-        f"{records} records: Spearman {spearmanr(kl, success)[0]:.3f} for KL, {spearmanr(distance, success)[0]:.3f} for mean distance"
+        f"{records} records: Spearman {spearmanr(kl, success)[0]:.3f} for KL, "
+        f"{spearmanr(distance, success)[0]:.3f} for mean distance"
     )
 
 

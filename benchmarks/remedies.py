@@ -93,7 +93,7 @@ def backbone(data):
     dataset = load_dataset(base)
     report("backbone, default rate", base, scores(dataset, base))
     for name, arm, start in (
-        ("backbone", base, 0.1),
+        ("backbone", base, 0.2),
         ("scratch", base.replace(backbone=None), 0.2),
     ):
         settings = tuned(dataset, arm, start)

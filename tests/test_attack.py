@@ -3,10 +3,13 @@ import pandas as pd
 import pytest
 import torch
 import torchattacks
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import dpaudit
 from dpaudit.attacks.search import Search
+from dpaudit.attacks.stems import fast_stems
 
 
 @pytest.fixture(scope="module")
@@ -162,9 +165,24 @@ def test_strong_on_a_table(cli, people, short_stages, norm):
 
 def test_black_box_beating_white_box_is_flagged(digits, short_stages):
     net, x, y = digits
-    misleading = Then(lambda x: 2 * x.detach() - x)  # The right values, and the gradient reversed.
+    # The right values, with a gradient that reaches only the corner pixel.
+    corner = (torch.arange(64) == 0).view(8, 8)
+    misleading = Then(lambda x: torch.where(corner, x, x.detach()))
     result = dpaudit.attack(
         nn.Sequential(misleading, net), x[:100], y[:100], radius=0.2, strength="strong", min_robust_accuracy=0
     )
-    assert "black-box" in result.results[0].masked_gradients
+    assert "black-box" in str(result.results[0].masked_gradients), result.results[0].broken_by
     assert result.exit_code == 3
+
+
+@given(
+    st.integers(2, 3), st.integers(1, 3), st.integers(1, 3), st.integers(0, 4), st.integers(9, 14), st.integers(9, 14)
+)
+def test_the_fast_input_gradient_is_exact(stride, rows, columns, padding, height, width):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(3, 5, (stride * rows, stride * columns), stride, (padding, 1))
+    x = torch.randn(2, 3, height, width, requires_grad=True)
+    expected = torch.autograd.grad(layer(x).square().sum(), x)
+    with fast_stems(layer):
+        assert "Stem" in type(layer(x).grad_fn).__name__
+        torch.testing.assert_close(torch.autograd.grad(layer(x).square().sum(), x), expected)

@@ -19,7 +19,8 @@ def python(code, **options):
 )
 def test_these_need_no_torch(arguments):
     Path("p.csv").write_text("y,p\n0,0\n1,1\n")
-    code = f"import sys; sys.modules['torch'] = None; sys.argv[1:] = {arguments.split()}; "
+    code = f"import atexit, sys; sys.argv[1:] = {arguments.split()}; "
+    code += "atexit.register(lambda: 'torch' in sys.modules and sys.stderr.write('torch was imported')); "
     done = python(code + "from dpaudit.cli.main import main; main()")
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -64,6 +65,8 @@ def test_flags_override_the_config_which_overrides_defaults():
         ("synthetic: {record: 5}", "Did you mean 'records'?"),
         ("lr: 1\nlr: 2", "line 2: 'lr' is set twice"),
         ("lr: fast", "'fast' for lr in c.yaml"),
+        ("", "is empty"),
+        ("data:\nlr:\xa01", "for data in c.yaml"),
         ("lr: [", "not valid YAML"),
         ("sigma: 1\nepsilon: 1", "exclude each other"),
     ],

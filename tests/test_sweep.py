@@ -59,7 +59,7 @@ def test_one_failure_loses_nothing_else(cli):
 
 
 def test_the_policy_picks_settings_and_all_reports_are_written(cli):
-    command = write("audits: [twin, attack, fnr]\ngrid: {epsilon: [0.5, 8, none]}") + " --max-epsilon 9 --min-accuracy"
+    command = write("audits: [twin, attack, fnr]\ngrid: {epsilon: [0.1, 8, none]}") + " --max-epsilon 9 --min-accuracy"
     result = cli.json(f"{command} 0.93 --report r.csv --report r.html --report r.png --report r.md")
     assert [point["verdict"] for point in result["results"]] == ["fail", "pass", "fail"]
     assert result["best"]["robust_accuracy"] == {"epsilon": "8"}

@@ -43,6 +43,9 @@ FORMS = {
     "case": lambda rows: text(change(rows, 2, lambda i, v: v.upper() if i % 9 == 0 else v)).encode(),
     "header case": lambda rows: text([[name.upper() for name in rows[0]], *rows[1:]]).encode(),
     "1.0": lambda rows: text(change(rows, 4, lambda i, v: v + ".0" * (i % 3 == 0))).encode(),
+    "full stop": lambda rows: text(change(rows, 3, lambda i, v: v + "." * (i % 3 == 0))).encode(),
+    "full width": lambda rows: text(change(rows, 3, lambda i, v: v if i % 9 else chr(ord(v) + 0xFEE0))).encode(),
+    "units row": lambda rows: text([rows[0], ["years", "k$", "", "", ""], *rows[1:]]).encode(),
     "currency": lambda rows: text(change(rows, 1, lambda i, v: "$" + v)).encode(),
     "reordered": lambda rows: text([row[::-1] for row in rows]).encode(),
     "repeated header": lambda rows: text(rows[:50] + rows[:1] + rows[50:]).encode(),
@@ -53,6 +56,7 @@ FORMS = {
 
 def assert_same(found, clean):
     assert found.layout.classes == clean.layout.classes
+    assert found.test.groups["sex"].names == clean.test.groups["sex"].names
     for ours, theirs in ((found.train, clean.train), (found.test, clean.test)):
         np.testing.assert_array_equal(ours.x, theirs.x)
         np.testing.assert_array_equal(ours.y, theirs.y)

@@ -185,15 +185,16 @@ def test_a_network_of_ones_own_is_caveated_and_never_summed_in_16_bits():
     assert any("taken as public" in caveat for caveat in result.privacy.caveats)
 
 
-class Remembering(nn.Linear):
+class Remembering(nn.Module):
     def __init__(self, once):
-        super().__init__(3, 2)
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
         self.mean, self.once, self.done = nn.Parameter(torch.zeros(3), requires_grad=False), once, False
 
     def forward(self, x):
         if not (self.once and self.done):
             self.mean.data, self.done = x.mean(0), True
-        return super().forward(x)
+        return self.layer(x)
 
 
 def test_no_statistic_of_the_rows_reaches_the_weights_without_noise():

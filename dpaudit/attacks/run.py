@@ -10,6 +10,7 @@ from dpaudit import progress
 from dpaudit.attacks.box import box_for
 from dpaudit.attacks.pgd import cross_entropy_pass, margin_pass
 from dpaudit.attacks.search import Search, Threat
+from dpaudit.attacks.stems import fast_stems
 from dpaudit.attacks.strong import STRONG_STAGES
 from dpaudit.config import Settings
 from dpaudit.data.dataset import Rows
@@ -64,7 +65,8 @@ def attack_rows(
                     part = targets[start : start + chunk]
                     y = torch.from_numpy(rows.y[part]).to(device)
                     search = Search(model, Threat(box, settings.norm, radius), _floats(rows.x[part], device), y)
-                    stage(search, settings.attack_steps, not everyone)
+                    with fast_stems(model):
+                        stage(search, settings.attack_steps, not everyone)
                     _keep_worst(worst, part, search, settings.accuracy_only)
                     flat[part] |= search.flat.cpu().numpy()
                     update(start + len(part), "")

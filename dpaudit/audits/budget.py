@@ -260,6 +260,6 @@ KINDS = {
 def budget_of(kind: str, settings: Settings) -> BudgetResult:
     if kind not in KINDS:
         raise InputError(f"Unknown kind of budget {kind!r}. {suggest(kind, KINDS)}")
-    fields = {"kind": kind, "warnings": []} | KINDS[kind](settings)
+    fields: dict[str, Any] = {"kind": kind, "warnings": []} | KINDS[kind](settings)
     fields["privacy"] = fields["privacy"].model_copy(update={"neighbours": fields["neighbours"]})
     return BudgetResult.model_validate(fields)

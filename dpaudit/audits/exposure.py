@@ -32,6 +32,7 @@ class Exposed(Keyed):
 
 class SliceExposure(Keyed):
     n: int
+    mean_distance: float | None
     mean_kl: float | None
     top_share: float | None  # The share of its records among the most exposed tenth of all.
     reason: str | None = None
@@ -52,7 +53,7 @@ class ExposureResult(Result):
     command: Literal["exposure"] = "exposure"
     kernel: str
     scored: int
-    records: list[Exposed]
+    records: list[Exposed]  # By mean distance, which follows membership attacks more closely than KL does.
     by_class: list[SliceExposure]
     by_group: list[SliceExposure]
     reconstruction: Reconstruction | None = None
@@ -88,19 +89,17 @@ def measure_exposure(dataset: Dataset, settings: Settings) -> ExposureResult:
     assert rows.origin is not None
     process, x, standardise = fit_process(dataset, rows, settings)
     distance, kl = (each.numpy() for each in process.scores())
-    is_top, classes = kl >= np.quantile(kl, 0.9), dataset.layout.classes
+    is_top, classes = distance >= np.quantile(distance, 0.9), dataset.layout.classes
     partitions = Partitions.of(rows.y, classes, rows.groups)
 
     def sliced(partition: Partition) -> list[SliceExposure]:
-        empty = {"mean_kl": None, "top_share": None, "reason": "no scored rows"}
-        return [
-            SliceExposure.model_validate(
-                key
-                | {"n": len(each)}
-                | ({"mean_kl": kl[each].mean(), "top_share": is_top[each].mean()} if len(each) else empty)
-            )
-            for key, each in zip(partition.keys, partition.members(), strict=True)
-        ]
+        found = []
+        for key, each in zip(partition.keys, partition.members(), strict=True):
+            figures = {"mean_distance": distance, "mean_kl": kl, "top_share": is_top}
+            means = {name: values[each].mean() if len(each) else None for name, values in figures.items()}
+            reason = {} if len(each) else {"reason": "no scored rows"}
+            found.append(SliceExposure.model_validate(key | {"n": len(each)} | means | reason))
+        return found
 
     records = [
         Exposed(
@@ -110,7 +109,7 @@ def measure_exposure(dataset: Dataset, settings: Settings) -> ExposureResult:
             mean_distance=distance[i],
             group={name: group.names[group.codes[i]] for name, group in rows.groups.items()},
         )
-        for i in np.argsort(-kl, kind="stable")[: settings.top]
+        for i in np.argsort(-distance, kind="stable")[: settings.top]
     ]
     result = ExposureResult(
         kernel=f"nngp ({settings.activation}, depth {settings.kernel_depth})"

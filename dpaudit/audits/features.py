@@ -29,7 +29,7 @@ def summarise(vectors: Vectors, rows: np.ndarray) -> Summary:
         centred = vectors(rows[start : start + 1024]) - shift
         total += centred.sum(0, dtype=float)
         squares += float(np.einsum("ij,ij->i", centred, centred).sum(dtype=float))
-    trace = max(0.0, squares - total @ total / n) / (n - 1)
+    trace = max(0.0, squares - float(total @ total) / n) / (n - 1)
     return Summary(n, shift + total / n, trace / n, rows[np.unique(np.linspace(0, n - 1, SAMPLE).astype(int))])
 
 

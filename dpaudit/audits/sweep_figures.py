@@ -98,7 +98,9 @@ def summarise(
     slices = [_swept(column, [table.get(column[0].title) for table in by_title]) for column in columns]
     large = [each for each, column in zip(slices, columns, strict=True) if column[0].n >= _MIN_ROWS]
     worst = min(large or slices, key=lambda each: each.accuracy.mean)
-    figures: dict[str, Any] = _swept([each.overall for each in clean], [at and at.overall for at in attacks]).fields()
+    figures: dict[str, Any] = _swept(
+        [each.overall for each in clean], [at.overall if at else None for at in attacks]
+    ).fields()
     figures |= {
         "worst_accuracy": worst.accuracy,
         "gap": _estimate([_widest(each.gaps) for each in clean], True),

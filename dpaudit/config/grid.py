@@ -46,12 +46,12 @@ def expand(settings: Settings, seeds: int) -> list[tuple[dict[str, str], Setting
     base = settings.model_dump(exclude_unset=True, by_alias=True, exclude={"grid", "methods"})
     points = []
     for combination in itertools.product(*axes):
-        label, values = {}, base
+        label, options = dict[str, str](), base
         for names, changes in combination:
             changes = _checked(changes, settings)
-            label, values = label | names, without_rivals(values, changes) | changes
+            label, options = label | names, without_rivals(options, changes) | changes
         try:
-            points.append((label, build_settings(values)))
+            points.append((label, build_settings(options)))
         except InputError as error:
             raise InputError(f"In the sweep at {describe(label)}: {error}") from None
     return points

@@ -27,8 +27,12 @@ def build_settings(flags: Mapping[str, Any], config: str | Path | None = None, k
 
 
 def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
-    known = _keys(Settings)
-    stored = {key: value for key, value in read_mapping(path).items() if value is not None or key not in known}
+    stored = read_mapping(path)
+    if not stored:
+        raise InputError(f"The config {path} is empty. Add options to it, or leave it out.")
+    # A key with no value is harmless only where the default is also nothing.
+    optional = {name for name, field in Settings.model_fields.items() if field.default in (None, [], {})}
+    stored = {key: value for key, value in stored.items() if value is not None or key not in optional}
     refuse_code(
         {key: value for key, value in stored.items() if key != "arch" or key not in flags}, path, flags.get("trust")
     )

@@ -20,6 +20,7 @@ def read_mapping(path: str | Path) -> dict[str, Any]:
     a class named `no` as false. Keys are normalised, so `batch-size` is `batch_size`.
     """
     text, _ = decode_text(read_bytes(path, MAX_BYTES), str(path))
+    text = text.replace("\xa0", " ")  # Text copied from a web page has these in place of spaces.
     try:
         _check_depth(text, path)
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
@@ -58,7 +59,7 @@ class _Converter:
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
             raise InputError(f"{self.path} expands past {MAX_VALUES:,} values or into itself. Use fewer aliases.")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value.strip(" \xa0")
+            return None if node.tag.endswith(":null") else node.value.strip(" ")
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, depth + 1) for item in node.value]
         mapping: dict[str, Any] = {}

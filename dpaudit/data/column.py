@@ -49,6 +49,11 @@ class Column:
     def present(self) -> list[str]:
         return [name for name, count in zip(self.names, self.counts(), strict=True) if count]
 
+    def compacted(self) -> "Column":
+        """Without the names that no row holds."""
+        used, codes = np.unique(self.codes, return_inverse=True)
+        return Column(codes.astype(np.int32), tuple(self.names[index] for index in used))
+
     def lookup(self, names: Sequence[str], keep_case: bool = False) -> np.ndarray:
         """Each row's position in `names`, or -1. An exact spelling wins over an equivalent one."""
         exact = {name: index for index, name in enumerate(names)}
@@ -79,11 +84,12 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 def name_key(name: str, keep_case: bool = False) -> str:
     """Spellings with the same key are one name: `Male` and ` male`, `1` and `1.0`, `?` and a blank."""
-    text = " ".join(unicodedata.normalize("NFC", name).split())
+    text = " ".join(unicodedata.normalize("NFKC", name).split())
     if text.casefold() in _MISSING_MARKS:
         return MISSING
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return whole[1] or whole[2]
+    text = text.removesuffix(".") or text  # The Adult test file ends each label with one.
     return text if keep_case else text.casefold()
 
 
@@ -96,7 +102,7 @@ def tidy(column: Column, title: str, keep_case: bool, notes: list[str]) -> Colum
     merged = [name for key, names in spellings.items() if len(names) > 1 and key != MISSING for name in names]
     if merged:
         notes.append(
-            f"In {title}, spellings that differ only in case, spaces or a trailing .0 were merged: "
+            f"In {title}, spellings that differ only in case, spaces or a trailing . or .0 were merged: "
             f"{listing(merged, 6)}. --keep-case keeps letter case apart."
         )
     return column.rename(lambda name: chosen[name_key(name, keep_case)])

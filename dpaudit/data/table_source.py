@@ -1,5 +1,7 @@
 """A table as a source of labelled records."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dpaudit.config import DataOptions
@@ -47,6 +49,7 @@ def labelled_rows(table: Table, label: str, keep_case: bool, notes: list[str]) -
             f"(the first is on line {table.lines[kept.argmin()]})."
         )
         table, labels = table.take(np.flatnonzero(kept)), Column(labels.codes[kept], labels.names[:-1])
+        table = replace(table, columns={name: column.compacted() for name, column in table.columns.items()})
     return table, labels
 
 

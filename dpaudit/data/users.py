@@ -49,13 +49,14 @@ def split_users(source: Source, options: DataOptions, split: bool, notes: list[s
         is_held = np.isin(main.users.codes, held)
         return main.take(np.flatnonzero(~is_held)), main.take(np.flatnonzero(is_held))
     assert test.users is not None
-    known = test.users.lookup(main.users.present()) >= 0
+    users = test.users
+    known = users.lookup(main.users.present()) >= 0
     if options.personal_heads and not known.all():
         notes.append(f"{(~known).sum():,} test rows were left out: their users have no training rows, and so no head.")
         test = test.take(np.flatnonzero(known))
     elif known.any() and not options.personal_heads and not options.simulate_users:
         notes.append(
             f"These users are in both the training and the test rows, which flatters accuracy on new users: "
-            f"{listing(test.users.take(known).present(), 3)}."
+            f"{listing(users.take(known).present(), 3)}."
         )
     return main, test

@@ -63,7 +63,7 @@ def separation(inside: np.ndarray, outside: np.ndarray, **key: object) -> Separa
         str(rate): _rate(inside, outside, rate) if enough and rate * len(outside) >= 1 else (None, None)
         for rate in RATES
     }
-    fields = {
+    fields: dict[str, object] = {
         "members": len(inside),
         "non_members": len(outside),
         "auc": auc,

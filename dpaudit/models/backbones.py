@@ -106,7 +106,7 @@ def backbone_network(spec: BackboneSpec, classes: int) -> nn.Sequential:
     if not timm.is_model(spec.architecture) or ":" in spec.architecture or not 8 <= spec.size <= 1024:
         raise InputError(f"The backbone {spec.architecture!r} at {spec.size} pixels is unknown to timm. Upgrade timm.")
     body = fold_batch_norm(timm.create_model(spec.architecture, pretrained=False, num_classes=0))
-    features = getattr(body, "head_hidden_size", body.num_features)
+    features: Any = getattr(body, "head_hidden_size", body.num_features)
     head = nn.Linear(features, classes)
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)

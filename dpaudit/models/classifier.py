@@ -21,7 +21,7 @@ MAX_PARAMETERS = 300_000_000
 class ModelSpec(Record):
     arch: str
     layout: Layout
-    width: int | None = Field(default=None, ge=1)
+    width: int | None = Field(default=None, ge=1, le=10**7)
     mean: list[float] = Field(default_factory=list)
     std: list[float] = Field(default_factory=list)
     initialisation: str | None = None

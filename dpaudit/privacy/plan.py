@@ -1,8 +1,9 @@
 """The one description of a private run, and the record of what it spent."""
 
 import math
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dpaudit.record import Record
 
@@ -63,6 +64,12 @@ class Privacy(Record):
     batch_size: float | None = None
     history: History | None = None  # All that the accountant was given, from which ε can be recomputed.
     reason: str | None = None
+
+    @model_validator(mode="after")
+    def _has_both(self) -> Self:
+        if self.epsilon is not None and (self.delta is None or self.epsilon < 0):
+            raise ValueError("an ε needs a δ, and cannot be negative")
+        return self
 
     @classmethod
     def unknown(cls, reason: str) -> "Privacy":

@@ -164,7 +164,10 @@ def _read_header(file: ModelFile, path: str) -> _Header:
         raw = json.loads(file.extras["dpaudit"])
         version = raw["format_version"]
         if version <= FORMAT_VERSION:
-            return _Header.model_validate(raw)
+            header = _Header.model_validate(raw)
+            if len(header.model.layout.classes) < 2:
+                raise ValueError
+            return header
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path} has a damaged header, at {where[:80]}. Copy or train it again.") from None

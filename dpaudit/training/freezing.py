@@ -38,8 +38,8 @@ class Freezer:
             return False
         for layer, following in self.hidden:
             scores = _contributions(layer, following)
-            if layer.weight in self.masks:
-                scores[self.masks[layer.weight] == 0] = -1  # Frozen units stay frozen.
+            if (weight := layer.get_parameter("weight")) in self.masks:
+                scores[self.masks[weight] == 0] = -1  # Frozen units stay frozen.
             grouped = scores.view(getattr(layer, "unit_groups", 1), -1)
             count = min(grouped.shape[1] - 1, round(self.share_at[step] * grouped.shape[1]))
             mask = torch.ones_like(grouped).scatter_(1, grouped.argsort(dim=1, stable=True)[:, :count], 0).flatten()

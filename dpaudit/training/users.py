@@ -90,7 +90,7 @@ class UserTrainer(Trainer):
 def final_heads(model: Classifier, inputs: Inputs) -> PersonalHeads:
     """Every user's head on the finished body."""
     assert inputs.rows.users is not None
-    users, body, heads = rows_by_user(inputs), model.trainable().eval(), {}
+    users, body, heads = rows_by_user(inputs), model.trainable().eval(), dict[int, Tensor]()
     for part, x, y in padded_chunks(inputs, users, 2048, np.random.default_rng(0)):
         fitted = fit_heads(body(x).unflatten(0, y.shape), y, len(model.spec.layout.classes))
         heads |= dict(zip(part, fitted.cpu(), strict=True))

@@ -15,19 +15,23 @@ TITLE = "Exposure report"
 
 
 def blocks(result: "ExposureResult") -> list[Block]:
-    top = [[str(each.record), each.name, number(each.kl)] for each in result.records]
+    top = [[str(each.record), each.name, number(each.mean_distance), number(each.kl)] for each in result.records]
     found: list[Block] = [
         Heading("Most exposed records"),
         Text(
-            f"KL is how far leaving a record out moves the prediction for it, among {result.scored:,} records under "
+            f"Leaving a record out moves the prediction for it: its mean by Distance, and all of it by KL. "
+            f"{result.scored:,} records were scored under "
             f"the kernel {result.kernel}. A table's records go by line number, and others by position from 0."
         ),
-        Table(["Record", "Class and groups", "KL"], top, labels=2),
+        Table(["Record", "Class and groups", "Distance", "KL"], top, labels=2),
     ]
     for header, rows in (*by_columns(result.by_class).items(), *by_columns(result.by_group).items()):
-        order = sorted(range(len(rows)), key=lambda index, rows=rows: -(rows[index].mean_kl or 0))  # type: ignore[misc]
-        cells = [[each.name, f"{each.n:,}", number(each.mean_kl), percent(each.top_share)] for each in rows]
-        found.append(Table([header, "n", "Mean KL", "In the top tenth"], cells, marked=order[0], urgency=order))
+        order = sorted(range(len(rows)), key=lambda index, rows=rows: -(rows[index].mean_distance or 0))  # type: ignore[misc]
+        cells = [
+            [each.name, f"{each.n:,}", number(each.mean_distance), number(each.mean_kl), percent(each.top_share)]
+            for each in rows
+        ]
+        found.append(Table([header, "n", "Distance", "KL", "In the top tenth"], cells, marked=order[0], urgency=order))
     if query := result.reconstruction:
         caption = f"Record {query.record}, and the query that reveals most about it. This is private data"
         draw = (
@@ -42,5 +46,5 @@ def blocks(result: "ExposureResult") -> list[Block]:
                 f"and KL {number(query.query_kl)} against its own {number(query.record_kl)}. --report x.png shows both."
             )
         )
-    worst = max((*result.by_class, *result.by_group), key=lambda each: (each.n >= 10, each.mean_kl or 0))
+    worst = max((*result.by_class, *result.by_group), key=lambda each: (each.n >= 10, each.mean_distance or 0))
     return [*found, Text(f"{capital(worst.title)} is the most exposed on average.", "strong")]
