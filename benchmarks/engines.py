@@ -161,28 +161,31 @@ def peak(arch, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--peak-of", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     if arguments.peak_of:
         return print_own_peak(*arguments.peak_of)
-    speedups = []
+    speedups, whole = [], []
     for arch in arguments.models:
         times = time_steps({name: make() for name, make in cases(arch).items()}, arguments.rounds)
         best = [min((name for name in times if name.startswith(mode)), key=times.get) for mode in OPACUS_MODES]
         speedups.append(min(times[name] for name in best) / times["fast"])
         print(f"{arch}: " + ", ".join(f"{name} {times[name]:.2f} ms" for name in ["fast", *best, "stock", "tuned"]))
+        whole.append(min(times[f"{mode}/1"] for mode in OPACUS_MODES) / times["fast"])
         print(
-            f"  {speedups[-1]:.2f}× the best Opacus mode; {times['fast'] / times['stock']:.2f}× the stock and "
+            f"  {speedups[-1]:.2f}× the best Opacus mode ({whole[-1]:.2f}× without chunks); "
+            f"{times['fast'] / times['stock']:.2f}× the stock and "
             f"{times['fast'] / times['tuned']:.2f}× the tuned non-private time",
             flush=True,
         )
         if not arguments.no_memory:
             names = ["fast", "fast×10", *(f"{mode}/1" for mode in OPACUS_MODES), "stock", "tuned"]
             print("  peak MB: " + ", ".join(f"{name} {peak(arch, name):.1f}" for name in names), flush=True)
-    print(f"Geometric mean speed-up: {statistics.geometric_mean(speedups):.2f}×")
+    means = [statistics.geometric_mean(each) for each in (speedups, whole)]
+    print(f"Geometric mean speed-up: {means[0]:.2f}× ({means[1]:.2f}× without chunks)")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     python benchmarks/remedies.py unbalanced|freezing|augmentation|backbone|adult --data PATH
 
-Every arm doubles and halves its learning rate until neither helps, on a tenth of the training rows held out.
+Every arm tunes its learning rate alike, on a tenth of the training rows held out: over three fixed rates, or by
+doubling and halving until neither helps.
 Its best rate is then trained on all training rows with seeds 0, 1 and 2, and scored on the test rows.
 """
 
@@ -35,15 +36,15 @@ def by_class(examples):
     return np.array([examples.correct[examples.label == c].mean() for c in range(len(examples.classes))])
 
 
-def tuned(dataset, settings, start, score=lambda examples: examples.correct.mean()):
+def tuned(dataset, settings, start, score=lambda examples: examples.correct.mean(), only=None):
     Inputs(new_model(dataset, settings, []), dataset.train, CPU).warm()
     kept, held = stratified_split(dataset.train.y, 0.1, seed=1)
     tuning = replace(dataset, train=dataset.train.take(kept), test=dataset.train.take(held))
-    found, rates = {}, [start / 2, start, start * 2]
+    found, rates = {}, only or [start / 2, start, start * 2]
     while rates:
         found |= {lr: score(scores(tuning, settings.replace(lr=lr), [100])[0]) for lr in rates}
         best = max(found, key=found.get)
-        rates = [lr for lr in (best / 2, best * 2) if lr not in found]
+        rates = [lr for lr in (best / 2, best * 2) if lr not in found and not only]
     print("  validation:", ", ".join(f"lr {lr:g} {100 * value:.2f}" for lr, value in found.items()), flush=True)
     return settings.replace(lr=max(found, key=found.get))
 
@@ -61,7 +62,7 @@ def unbalanced(data):
     twin = by_class(scores(dataset, base.replace(no_privacy=True, epsilon=None, lr=None), [0])[0])
     print(f"twin: class 8 {100 * twin[8]:.2f}, class 2 {100 * twin[2]:.2f}")
     for rule in RULES[::-1]:
-        settings = tuned(dataset, base.replace(clipping=rule), 2, lambda run: by_class(run).mean())
+        settings = tuned(dataset, base.replace(clipping=rule), None, lambda run: by_class(run).mean(), [0.2, 0.6, 1.8])
         report(
             rule,
             settings,
@@ -75,7 +76,7 @@ def freezing(data):
     base = build_settings({"data": data, "arch": "mlp", "epsilon": 3, "epochs": 8})
     dataset = load_dataset(base)
     for name, arm in (("DP-SGD", base), ("freezing 80%", base.replace(freeze=0.8))):
-        settings = tuned(dataset, arm, 0.2)
+        settings = tuned(dataset, arm, None, only=[0.04, 0.08, 0.16])
         report(f"{name}, tuned", settings, scores(dataset, settings))
         report(f"{name}, untuned", arm.replace(lr=0.5), scores(dataset, arm.replace(lr=0.5)))
 

@@ -9,6 +9,6 @@ clipping: global-adapt
 batch_size: 4096
 epochs: 25
 clip: 1
-lr: 2
+lr: 1.8
 momentum: 0.9
 average: 0.99

@@ -1,5 +1,6 @@
 """The model under audit with its data, shared by all audits so that nothing is loaded or predicted twice."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -42,7 +43,8 @@ class Subject:
 
     def common(self) -> dict[str, Any]:
         """The fields that every result has. Call it last, when all warnings are in."""
-        setup = {"model": self.name, "architecture": self.model.spec.arch, "data": self.dataset.name}
+        data = self.dataset.name.removeprefix(os.getcwd() + os.sep)  # A checkpoint holds the whole path.
+        setup = {"model": self.name, "architecture": self.model.spec.arch, "data": data}
         if len(self.dataset.train):
             setup["training rows"] = f"{len(self.dataset.train):,}"
         setup["test rows"] = f"{len(self.dataset.test):,}"

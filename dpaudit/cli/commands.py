@@ -26,8 +26,9 @@ class Command:
 
 _ALWAYS = ("policy", "point_estimates", "max_epsilon", o.RunOptions)
 _JUDGED = ("min_accuracy", "max_gap", *_ALWAYS)
-_TRAINING = (o.DataOptions, o.ModelOptions, o.PrivacyOptions, o.RecipeOptions, o.RemedyOptions)
-_LOADING = (o.DataOptions, "arch", "mean", "std", "outputs", "heads", "trust", "delta")
+_DATA = (o.SourceOptions, o.ColumnOptions)
+_TRAINING = (*_DATA, o.ModelOptions, o.PrivacyOptions, o.RecipeOptions, o.RemedyOptions, o.UserOptions)
+_LOADING = (*_DATA, "arch", "mean", "std", "outputs", "heads", "trust", "delta", "user")
 _TWIN = (o.BaselineOptions, "epochs", "steps", "batch_size")
 
 COMMANDS = (
@@ -41,7 +42,7 @@ COMMANDS = (
         "disparity",
         "Which classes and groups are served worse, and how much of that is due to privacy?",
         "disparity model.pt --twin",
-        fields(*_LOADING, *_TWIN, o.DisparityOptions, o.PredictionOptions, *_JUDGED),
+        fields(*_TWIN, o.DisparityOptions, o.PredictionOptions, *_LOADING, *_JUDGED),
         "[MODEL]",
     ),
     Command(
@@ -124,7 +125,7 @@ COMMANDS = (
         "exposure",
         "Which records are most exposed?",
         "exposure --data digits --record 5 --report query.png",
-        fields(o.ExposureOptions, o.DataOptions, o.RunOptions),
+        fields(o.ExposureOptions, *_DATA, o.RunOptions),
         panel=PRIVACY,
     ),
     Command(

@@ -46,7 +46,7 @@ def option_parameter(option: Declared) -> inspect.Parameter:
         None,
         option.flag,
         help=option.help + (f" Default: {option.default}." if option.default else ""),
-        metavar=option.metavar or None,
+        metavar=option.metavar or " ",  # Or Typer would show <bool> beside a switch.
         show_default=False,
         rich_help_panel=option.panel,
     )

@@ -1,6 +1,7 @@
 """Plots as PNG or SVG."""
 
 import io
+import textwrap
 import warnings
 from typing import Any
 
@@ -33,7 +34,7 @@ def render_plots(plots: list[Plot], file_type: str, titled: bool = True) -> byte
         for plot, panel in zip(plots, panels, strict=True):
             plot.draw(panel.subplots())
             if titled:
-                panel.suptitle(printable(plot.caption), fontsize=11)
+                panel.suptitle(textwrap.fill(printable(plot.caption), 70), fontsize=11)
         picture = io.BytesIO()
         figure.savefig(picture, format=file_type, dpi=130, metadata={"Date": None} if file_type == "svg" else None)
     return picture.getvalue()
