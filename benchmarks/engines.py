@@ -10,15 +10,15 @@ the growth in resident size over the steps, in a fresh process for each case (Li
 
 import argparse
 import functools
+import multiprocessing
 import statistics
-import subprocess
-import sys
 import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
+from opacus import PrivacyEngine
 from torch import nn
 
 from dpaudit.data.dataset import Layout, Rows
@@ -80,8 +80,6 @@ def stock_step(arch):
 
 
 def opacus_step(arch, mode, chunks=1):
-    from opacus import PrivacyEngine
-
     net, optimizer, x, y = stock_parts(arch)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=len(x))
     criterion = nn.CrossEntropyLoss()
@@ -135,10 +133,11 @@ def time_steps(steps, rounds):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def print_own_peak(arch, name):
+def own_peak(arch, name):
     def kilobytes(field):
         return next(int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith(field))
 
+    find_device("cpu")
     # A tiny step first, so that library code paged in on first use is not counted for any case.
     make = functools.partial(dpaudit_step, arch, True, 10) if name == "fast×10" else cases(arch)[name]
     real = MODELS[arch]
@@ -150,12 +149,13 @@ def print_own_peak(arch, name):
     before = kilobytes("VmRSS")
     for _ in range(3):
         step()
-    print((kilobytes("VmHWM") - before) / 1024)
+    return (kilobytes("VmHWM") - before) / 1024
 
 
 def peak(arch, name):
-    command = [sys.executable, __file__, "--peak-of", arch, name]
-    return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    # Forked before this process has computed anything, so each case starts from the same clean heap.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(own_peak, (arch, name))
 
 
 def main():
@@ -163,11 +163,11 @@ def main():
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-memory", action="store_true")
-    parser.add_argument("--peak-of", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    if arguments.peak_of:
-        return print_own_peak(*arguments.peak_of)
+    for arch in [] if arguments.no_memory else arguments.models:
+        names = ["fast", "fast×10", *(f"{mode}/1" for mode in OPACUS_MODES), "stock", "tuned"]
+        print(f"{arch}, peak MB: " + ", ".join(f"{name} {peak(arch, name):.1f}" for name in names), flush=True)
     speedups, whole = [], []
     for arch in arguments.models:
         times = time_steps({name: make() for name, make in cases(arch).items()}, arguments.rounds)
@@ -181,9 +181,6 @@ def main():
             f"{times['fast'] / times['tuned']:.2f}× the tuned non-private time",
             flush=True,
         )
-        if not arguments.no_memory:
-            names = ["fast", "fast×10", *(f"{mode}/1" for mode in OPACUS_MODES), "stock", "tuned"]
-            print("  peak MB: " + ", ".join(f"{name} {peak(arch, name):.1f}" for name in names), flush=True)
     means = [statistics.geometric_mean(each) for each in (speedups, whole)]
     print(f"Geometric mean speed-up: {means[0]:.2f}× ({means[1]:.2f}× without chunks)")
 

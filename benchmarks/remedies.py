@@ -93,11 +93,9 @@ def backbone(data):
     base = build_settings({"data": data}, CONFIGS / "cifar-backbone.yaml")
     dataset = load_dataset(base)
     report("backbone, default rate", base, scores(dataset, base))
-    for name, arm, start in (
-        ("backbone", base, 0.2),
-        ("scratch", base.replace(backbone=None), 0.2),
-    ):
-        settings = tuned(dataset, arm, start)
+    arms = (("backbone", base, [0.05, 0.15, 0.45]), ("scratch", base.replace(backbone=None), [0.025, 0.05, 0.1]))
+    for name, arm, rates in arms:
+        settings = tuned(dataset, arm, None, only=rates)
         report(name, settings, scores(dataset, settings))
 
 
