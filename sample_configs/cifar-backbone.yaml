@@ -2,6 +2,6 @@
 # dpaudit train --config sample_configs/cifar-backbone.yaml [--data FOLDER]
 data: cifar10
 backbone: timm/resnet18.a1_in1k
-backbone_size: 112
+backbone_size: 160
 epsilon: 2
 average: 0.99
