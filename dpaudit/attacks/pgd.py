@@ -24,7 +24,8 @@ class _Objective(nn.Module):
         if len(rows):
             points = unit.index_select(0, rows) if len(rows) < len(unit) else unit.view_as(unit)
             if points.requires_grad:
-                points.register_hook(lambda gradient: self._adjust(gradient, points, rows))
+                values = points.detach()  # A hook that holds its own tensor is never freed.
+                points.register_hook(lambda gradient: self._adjust(gradient, values, rows))
             loss = loss.index_add(0, rows, others_minus_own(search.logits(points, rows), search.y[rows], self.soft))
         return torch.stack([torch.zeros_like(loss), loss - loss.detach()], 1)
 
