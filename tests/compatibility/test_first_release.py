@@ -1,0 +1,67 @@
+"""Whatever the first release offered keeps working. first-release.json was written by record.py from its source."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dpaudit
+from tests.compatibility import record
+from tests.helpers import FIXTURES
+
+OFFERED = json.loads(Path(__file__).with_name("first-release.json").read_text())
+# Sentences may be reworded, and timings vary. These keys must still be there, with values of the same type.
+NOT_FIGURES = {"warnings", "caveats", "findings", "assumptions", "summary", "reason", "train_seconds"}
+
+
+def differences(old, new, path=""):
+    """Where `new` lacks or contradicts what `old` holds. It may hold more keys."""
+    name = path.rpartition("/")[2]
+    if name in NOT_FIGURES:
+        return [] if type(old) is type(new) else [f"{path}: {new!r}"]
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [line for key in old for line in differences(old[key], new.get(key, "absent"), f"{path}/{key}")]
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [line for pair in zip(old, new, strict=True) for line in differences(*pair, path)]
+    expected = pytest.approx(old, rel=1e-3, abs=1e-6) if isinstance(old, float) else old
+    return [] if new == expected else [f"{path}: {old!r} became {new!r}"]
+
+
+def test_flags():
+    assert differences(OFFERED["flags"], record.flags()) == []
+
+
+def test_config_keys_and_their_defaults():
+    from dpaudit.config import Settings
+
+    assert differences(OFFERED["defaults"], Settings().model_dump(mode="json", by_alias=True)) == []
+
+
+def test_policy_rules(cli):
+    Path("p.csv").write_text("y,p\n0,0\n1,1\n")
+    Path("policy.yaml").write_text(
+        "".join(f"{rule}: {0.5 if share else 2}\n" for rule, share in OFFERED["rules"].items())
+    )
+    outcome = cli.run("disparity --predictions p.csv --label y --prediction p --policy policy.yaml --json")
+    assert [check["rule"] for check in json.loads(outcome.out)["checks"]] == list(OFFERED["rules"])
+
+
+def test_public_names_and_positional_parameters():
+    assert differences(OFFERED["functions"], record.functions()) == []
+    assert issubclass(dpaudit.InputError, ValueError)
+
+
+def test_json_keys():
+    now = record.json_keys()
+    assert {name: sorted(set(keys) & set(now[name])) for name, keys in OFFERED["json_keys"].items()} == OFFERED[
+        "json_keys"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("section", "command"), [(section, command) for section in ("stored", "seeded") for command in OFFERED[section]]
+)
+def test_figures_and_exit_codes(section, command):
+    shutil.copytree(FIXTURES / "version-1", ".", dirs_exist_ok=True)
+    assert differences(OFFERED[section][command], record.run(command)) == []
