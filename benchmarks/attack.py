@@ -16,9 +16,10 @@ import torch
 import torchattacks
 
 from dpaudit.attacks.run import attack_rows
-from dpaudit.audits.opening import open_subject
+from dpaudit.commands import resolve
 from dpaudit.config import build_settings
 from dpaudit.evaluation.predict import predict
+from dpaudit.subject.opening import open_subject
 
 
 def timed(work):
@@ -28,7 +29,7 @@ def timed(work):
 
 def main(mode, path, radius):
     settings = build_settings({"radius": radius, "accuracy_only": True, "strength": mode})
-    subject, radius = open_subject(path, settings), settings.radius[0]
+    subject, radius = open_subject(path, resolve.opening(settings)), settings.radius[0]
     rows = subject.dataset.test.take(np.arange(2000 if mode == "pgd" else 500))
     plain = torch.nn.Sequential(subject.model.steps, copy.deepcopy(subject.model.net))
     plain = plain.to(memory_format=torch.contiguous_format).eval()
@@ -36,7 +37,7 @@ def main(mode, path, radius):
 
     def ours(radii=(radius,)):
         clean = predict(subject.model, rows, subject.device)
-        result = attack_rows(subject.model, rows, clean, list(radii), settings)[-1]
+        result = attack_rows(subject.model, rows, clean, list(radii), resolve.attack(settings), subject.device)[-1]
         return result.examples.correct.mean(), result.broken_by
 
     def accuracy(points):

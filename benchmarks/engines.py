@@ -23,12 +23,13 @@ from torch import nn
 
 from dpaudit.data.dataset import Layout, Rows
 from dpaudit.models.classifier import ModelSpec, build_classifier
-from dpaudit.privacy.plan import Plan
-from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.clipping import Noise
 from dpaudit.training.devices import find_device
-from dpaudit.training.inputs import Inputs
-from dpaudit.training.loop import Compute, Trainer
+from dpaudit.training.loop import Loop, inputs_for
+from dpaudit.training.mechanisms import PoissonRecords
+from dpaudit.training.plan import FitSpec
 from dpaudit.training.recipe import Recipe
+from dpaudit.training.spec import Compute
 
 # Architecture: input shape, classes, batch size.
 MODELS = {
@@ -53,11 +54,10 @@ def setup(arch, scale=1):
 def dpaudit_step(arch, private, scale=1, chunk=None):
     """The product's own step, sampling and batching included. A rate of 1 fixes the batch size."""
     model, rows = setup(arch, scale)
-    plan = Plan(records=len(rows), sample_rate=1, steps=1, noise_multiplier=1, max_grad_norm=1, delta=1e-5)
+    noise = Noise(multiplier=1, clip=1, delta=1e-5) if private else None
     recipe = Recipe(steps=1, batch_size=len(rows), lr=LR, momentum=0.9, optimizer="sgd")
-    cpu = find_device("cpu")
-    compute = Compute(cpu, "fast", chunk)
-    return Trainer(model, Inputs(model, rows, cpu), recipe, plan if private else None, Randomness(0), compute).step
+    spec = FitSpec(model, rows, PoissonRecords(recipe, len(rows), noise), Compute("cpu", "fast", chunk), seed=0)
+    return Loop(spec, inputs_for(spec)).step
 
 
 def stock_parts(arch):

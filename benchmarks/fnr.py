@@ -10,7 +10,8 @@ from fnr_costs import CHOOSING, REPORTING, load, measured_costs, parse_arguments
 from scipy.stats import spearmanr
 
 import dpaudit
-from dpaudit.audits.fnr_measure import fnr_before_training
+from dpaudit.audits.fnr.measure import measure_fnr, piloted_subject
+from dpaudit.commands import resolve
 
 
 def correlation(scores, costs):
@@ -21,7 +22,8 @@ def rank(half, arguments, costs):
     rows = []
     for setting in half:
         _, settings = load(setting, arguments)
-        result = fnr_before_training(source_of(setting[0]), settings)
+        subject = piloted_subject(source_of(setting[0]), resolve.data(settings), resolve.training(settings))
+        result = measure_fnr(subject, what_if=False)
         signals = [each for each in result.by_cell or result.by_class if each.title in costs[str(setting)]]
         runs = np.array([costs[str(setting)][each.title] for each in signals])
         estimators = {

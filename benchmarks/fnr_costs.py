@@ -10,14 +10,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+from common import train
 
+from dpaudit.commands import resolve
 from dpaudit.config import build_settings
 from dpaudit.data.assemble import assemble, load_source
-from dpaudit.evaluation.predict import predict
-from dpaudit.evaluation.slices import breakdown, partitions_of
-from dpaudit.training.building import untrained_copy
-from dpaudit.training.devices import find_device
-from dpaudit.training.run import train_model, train_twin
+from dpaudit.evaluation.partitions import partitions_of
+from dpaudit.evaluation.slices import breakdown
+from dpaudit.subject.baseline import attach_baseline
+from dpaudit.subject.spec import BaselineSpec
 
 # Data, long-tail order (None is balanced), architecture, noise multiplier. Estimators are compared on the
 # first half only; the second half is for reporting. The halves were fixed before any cost was measured.
@@ -56,11 +57,11 @@ def load(setting, arguments):
         flags |= {"label": "Salary", "group": ["sex", "race", "relationship"]}
     settings = build_settings(flags)
     if data not in _sources:
-        _sources[data] = load_source(settings)
+        _sources[data] = load_source(resolve.data(settings))
     if order is not None:  # Class sizes fall geometrically to a twentieth, in a random order.
         classes = np.random.default_rng(order).permutation(_sources[data].main.labels.names).tolist()
         settings = settings.replace(thin=dict(zip(classes, np.geomspace(1, 0.05, 10).tolist(), strict=True)))
-    return assemble(_sources[data], settings), settings
+    return assemble(_sources[data], resolve.data(settings)), settings
 
 
 def source_of(data):
@@ -68,13 +69,11 @@ def source_of(data):
 
 
 def measure(dataset, settings):
-    cpu = find_device("cpu")
-    runs = [train_model(dataset, settings.replace(seed=seed)) for seed in (0, 1)]
-    twin = train_twin(untrained_copy(runs[0].model, 0), dataset.train, runs[0].recipe, settings)
-    baseline = predict(twin.model, dataset.test, cpu)
+    runs = [train(dataset, settings.replace(seed=seed)).subject for seed in (0, 1)]
+    attach_baseline(runs[0], BaselineSpec(twin=True))
     costs = {}
     for run in runs:
-        examples = predict(run.model, dataset.test, cpu).beside(baseline)
+        examples = run.examples.beside(runs[0].baseline.examples)
         tables = breakdown(examples, partitions_of(examples))
         for each in tables.by_cell or tables.by_class:
             if each.n >= 30:  # Below that, a cost is mostly sampling noise.

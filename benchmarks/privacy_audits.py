@@ -11,23 +11,18 @@ import tempfile
 
 import numpy as np
 import torch
+from common import load_dataset, train
 from scipy.stats import spearmanr
 
 import dpaudit
-from dpaudit.audits.exposure import fit_process
-from dpaudit.audits.references import confidence
+from dpaudit.audits.exposure.leave_one_out import make_kernel
+from dpaudit.audits.exposure.process import Process
 from dpaudit.config import build_settings
-from dpaudit.data.assemble import load_dataset
 from dpaudit.data.dataset import Dataset
-from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.roc import separation
 from dpaudit.models.personal import PersonalHeads, fit_heads
 from dpaudit.privacy.accounting import solve_noise
 from dpaudit.privacy.gaussian import gaussian_epsilon
-from dpaudit.training.devices import find_device
-from dpaudit.training.run import train_model
-
-CPU = find_device("cpu")
 
 
 def membership(data):
@@ -65,11 +60,11 @@ def exposure(data, records=2000, models=48):
     confidences = []
     for seed, chosen in enumerate(inside):
         half = Dataset("half", dataset.layout, rows.take(np.flatnonzero(chosen)), rows)
-        confidences.append(confidence(train_model(half, settings.replace(seed=seed)).model, rows, CPU))
+        confidences.append(train(half, settings.replace(seed=seed)).subject.examples.confidence)
     success = [
         separation(own[saw], own[~saw]).auc for own, saw in zip(np.transpose(confidences), inside.T, strict=True)
     ]
-    distance, kl = fit_process(dataset, rows, settings)[0].scores()
+    distance, kl = Process(dataset.layout, rows, make_kernel("nngp"), settings.ridge).leave_one_out.scores()
     print(
         f"{records} records: Spearman {spearmanr(kl, success)[0]:.3f} for KL, "
         f"{spearmanr(distance, success)[0]:.3f} for mean distance"
@@ -117,8 +112,8 @@ def users(data):
 
     for name, personal in (("one shared private model", False), ("CENTAUR", True)):
         for seed in range(3):
-            trained = train_model(dataset, build_settings(base | {"personal_heads": personal, "seed": seed}))
-            report(f"{name}, seed {seed}", predict(trained.model, dataset.test, CPU).correct)
+            trained = train(dataset, build_settings(base | {"personal_heads": personal, "seed": seed}))
+            report(f"{name}, seed {seed}", trained.subject.examples.correct)
     correct = np.zeros(len(dataset.test), bool)
     for own, tested in zip(dataset.train.users.members(), dataset.test.users.members(), strict=True):
         x, unseen = (

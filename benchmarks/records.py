@@ -6,12 +6,9 @@ python benchmarks/records.py sample_configs/mnist-cnn.yaml --data FOLDER [KEY=VA
 import argparse
 
 import numpy as np
+from common import load_dataset, train
 
 from dpaudit.config import build_settings
-from dpaudit.data.assemble import load_dataset
-from dpaudit.evaluation.predict import predict
-from dpaudit.training.devices import find_device
-from dpaudit.training.run import train_model
 
 
 def main():
@@ -25,12 +22,13 @@ def main():
     dataset = load_dataset(settings)
     accuracies = []
     for seed in range(3):
-        trained = train_model(dataset, settings.replace(seed=seed))
-        examples = predict(trained.model, dataset.test, find_device(settings.device))
+        trained = train(dataset, settings.replace(seed=seed))
+        examples = trained.subject.examples
         accuracies.append(100 * examples.correct.mean())
         by_class = [f"{100 * examples.correct[examples.label == c].mean():.1f}" for c in range(len(examples.classes))]
         print(
-            f"seed {seed}: {accuracies[-1]:.2f}% at ε = {trained.privacy.epsilon:.2f} in {trained.seconds:.0f} s; "
+            f"seed {seed}: {accuracies[-1]:.2f}% at ε = {trained.subject.privacy.epsilon:.2f} "
+            f"in {trained.fitted.seconds:.0f} s; "
             f"by class {' '.join(by_class)}",
             flush=True,
         )

@@ -12,16 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from common import load_dataset, train
 
-from dpaudit.audits.disparity import measure_disparity
+from dpaudit.audits.disparity.measure import measure_disparity
+from dpaudit.commands import resolve
 from dpaudit.config import build_settings
-from dpaudit.data.assemble import load_dataset
 from dpaudit.data.splits import stratified_split
-from dpaudit.evaluation.predict import predict
 from dpaudit.training.building import new_model
 from dpaudit.training.devices import find_device
 from dpaudit.training.inputs import Inputs
-from dpaudit.training.run import train_model
 
 CONFIGS = Path(__file__).parent.parent / "sample_configs"
 RULES = ("flat", "automatic", "global-adapt")
@@ -29,7 +28,7 @@ CPU = find_device("cpu")
 
 
 def scores(dataset, settings, seeds=(0, 1, 2)):
-    return [predict(train_model(dataset, settings.replace(seed=seed)).model, dataset.test, CPU) for seed in seeds]
+    return [train(dataset, settings.replace(seed=seed)).subject.examples for seed in seeds]
 
 
 def by_class(examples):
@@ -37,7 +36,7 @@ def by_class(examples):
 
 
 def tuned(dataset, settings, start, score=lambda examples: examples.correct.mean(), only=None):
-    Inputs(new_model(dataset, settings, []), dataset.train, CPU).warm()
+    Inputs(new_model(dataset, resolve.training(settings)), dataset.train, CPU).warm()
     kept, held = stratified_split(dataset.train.y, 0.1, seed=1)
     tuning = replace(dataset, train=dataset.train.take(kept), test=dataset.train.take(held))
     found, rates = {}, only or [start / 2, start, start * 2]
@@ -105,9 +104,7 @@ def adult(data):
     twin = scores(dataset, base.replace(no_privacy=True, epsilon=None), [0])[0]
 
     def cost_gap(field):
-        return lambda run: np.ptp(
-            [s.privacy_cost for s in getattr(measure_disparity(run.beside(twin), None, None, []), field)]
-        )
+        return lambda run: np.ptp([s.privacy_cost for s in getattr(measure_disparity(run.beside(twin)), field)])
 
     for rule in RULES:
         settings = tuned(dataset, base.replace(clipping=rule), 0.1)

@@ -1,7 +1,6 @@
 """Reading and writing users' files without surprises."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -26,6 +25,7 @@ _UNPACKERS: dict[bytes, Callable[..., Any]] = {
 
 
 def cache_folder() -> Path:
+    """Where downloads and finished runs are kept."""
     return Path(os.environ.get("DPAUDIT_CACHE") or platformdirs.user_cache_dir("dpaudit"))
 
 
@@ -63,33 +63,6 @@ def _read_up_to(stream: Any, limit: int, path: str | Path, keep: bool = True) ->
 
 def _too_large(path: str | Path, limit: int) -> InputError:
     return InputError(f"{path} holds more than the limit of {limit / 2**20:,.0f} MB. Use a smaller file.")
-
-
-def decode_text(content: bytes, name: str, encoding: str | None = None) -> tuple[str, str | None]:
-    """The text, and a note if its encoding had to be guessed."""
-    marks = [
-        (codecs.BOM_UTF32_LE, "utf-32"),
-        (codecs.BOM_UTF32_BE, "utf-32"),
-        (codecs.BOM_UTF16_LE, "utf-16"),
-        (codecs.BOM_UTF16_BE, "utf-16"),
-    ]
-    encoding = encoding or next((codec for mark, codec in marks if content.startswith(mark)), None)
-    head = content[:2000]
-    if encoding is None and head.count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    note = None
-    try:
-        text = content.decode(encoding or "utf-8")
-    except LookupError:
-        raise InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-    except UnicodeError:
-        if encoding:
-            raise InputError(f"{name} is not {encoding} text. Save it as UTF-8.") from None
-        text = content.decode("cp1252", errors="replace")
-        note = f"{name} is not UTF-8, so it was read as Windows-1252. Use --encoding if names look wrong."
-    if "\0" in text[:4000]:
-        raise InputError(f"{name} is not a text file. Check that it is the file you meant.")
-    return text.lstrip("\ufeff").rstrip("\x1a"), note
 
 
 def check_outputs(outputs: Iterable[str | Path], inputs: Iterable[str | Path]) -> None:

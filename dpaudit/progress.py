@@ -21,8 +21,14 @@ def listen(listener: Listener | None) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_watched() -> bool:
+    """Whether anyone would see a status, and so whether one is worth computing."""
+    return _listener.get() is not None
+
+
 @contextmanager
 def task(title: str, total: int) -> Iterator[Update]:
+    """Report on `total` units of work, through the function that this yields."""
     listener = _listener.get()
     if listener is None:
         yield lambda done, status: None

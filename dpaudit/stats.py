@@ -39,9 +39,14 @@ def paired_limits(lost: ArrayLike, won: ArrayLike, n: ArrayLike, tail: float = T
     return limit(-1.0), limit(1.0)
 
 
-def clearly_worse(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether the first model is right on fewer of the same records than chance would explain."""
-    return bool(paired_limits((first & ~second).sum(), (second & ~first).sum(), len(first))[1] < 0)
+def clearly_above(ci: Interval | None, value: float) -> bool:
+    """Whether a figure exceeds `value` beyond chance: its whole interval does. Without an interval, it does not."""
+    return ci is not None and ci[0] > value
+
+
+def clearly_below(ci: Interval | None, value: float) -> bool:
+    """The mirror image of `clearly_above`."""
+    return ci is not None and ci[1] < value
 
 
 def gap_interval(values: np.ndarray, limits: Callable[[float], Limits]) -> Interval:

@@ -14,9 +14,10 @@ from hypothesis import settings
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
+from dpaudit import notices
 from dpaudit.cli.main import app
+from tests.helpers import ROOT
 
-ROOT = Path(__file__).parent.parent
 SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.json").read_text()))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -61,6 +62,13 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("DPAUDIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("DPAUDIT_DEBUG", "1")
     monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.fixture
+def warned():
+    """The warnings that library code has given so far in this test, as one text."""
+    with notices.collect() as found:
+        yield lambda: " ".join(each.text for each in found)
 
 
 @pytest.fixture(scope="session")

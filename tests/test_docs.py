@@ -10,15 +10,15 @@ import torch
 import yaml
 
 import dpaudit
-from dpaudit.cli.reference import reference
+from dpaudit.cli.generate import generated_files
+from tests.helpers import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGS = sorted(ROOT.glob("sample_configs/**/*.yaml"))
 
 
 def test_the_generated_pages_are_current(cli):
-    assert (ROOT / "docs/reference.md").read_text() == reference()
+    assert [path for path, text in generated_files().items() if (ROOT / path).read_text() != text] == []
     assert json.loads((ROOT / "docs/result.schema.json").read_text()) == json.loads(cli.run("schema").out)
 
 
@@ -51,9 +51,7 @@ def test_each_sample_config_runs_by_its_own_command(cli, model, config, request)
     """Shortened, and on the digits where it would download images."""
     text = config.read_text()
     values = yaml.safe_load(text)
-    command = re.search(r"^# dpaudit (.*?)( \[--data FOLDER\])?$", text, re.M)[1].replace(
-        "sample_configs", str(ROOT / "sample_configs")
-    )
+    command = re.search(r"^# dpaudit (.*?)( \[--data FOLDER\])?$", text, re.M)[1]
     if "policies" in config.parts:
         outcome = cli.run(command.replace("model.pt", str(model)) + " --json")
         assert [check["rule"] for check in json.loads(outcome.out)["checks"]] == list(values)
@@ -68,6 +66,7 @@ def test_each_sample_config_runs_by_its_own_command(cli, model, config, request)
     command += " --seeds 1 --attack-steps 1" * command.startswith("sweep") + " --seeds 2" * command.startswith(
         "compare"
     )
+    command += " --attack-rows 20" * command.startswith("audit")
     result = cli.json(command)
     assert result["command"] == command.split()[0]
     assert not result.get("failures")

@@ -11,12 +11,12 @@ import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from dpaudit.audits.policy import read_policy
-from dpaudit.audits.rules import RULES
 from dpaudit.config import Settings, build_settings
-from dpaudit.data.assemble import load_dataset
 from dpaudit.data.idx import parse_idx
 from dpaudit.errors import InputError
+from dpaudit.gate.policy import read_limits
+from dpaudit.gate.rules import RULES
+from tests.helpers import FIXTURES, dataset_of
 
 fuzz = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 CELLS = [
@@ -67,7 +67,7 @@ def test_tables(rows, separator, encoding, has_header):
     rows = [["y", "g", "x"], *(["01"[i % 2], "a", str(i / 2)] for i in range(6))] * has_header + rows
     Path("t.csv").write_bytes("\n".join(map(separator.join, rows)).encode(encoding))
     with contextlib.suppress(InputError):
-        dataset = load_dataset(build_settings({"data": "t.csv", "label": "y", "group": "g"}))
+        dataset = dataset_of({"data": "t.csv", "label": "y", "group": "g"})
         assert 0 < len(dataset.train) + len(dataset.test) < len(rows)
 
 
@@ -85,7 +85,7 @@ def test_options(name, value, in_config):
 def test_policies(rule, value):
     Path("p.yaml").write_text(f"{rule}: {value}", errors="replace")
     with contextlib.suppress(InputError):
-        assert 0 <= read_policy(build_settings({"policy": "p.yaml"}))[rule] < float("inf")
+        assert 0 <= read_limits("p.yaml")[rule] < float("inf")
 
 
 def leaves(value, path=()):
@@ -95,9 +95,8 @@ def leaves(value, path=()):
 
 @pytest.mark.parametrize("value", [None, -1, 10**12, "x", []], ids=repr)
 def test_every_field_of_a_checkpoints_header(cli, value):
-    fixtures = Path(__file__).parent / "fixtures"
-    Path("table.csv").write_bytes((fixtures / "table.csv").read_bytes())
-    content = torch.load(fixtures / "format-1.pt")
+    Path("table.csv").write_bytes((FIXTURES / "table.csv").read_bytes())
+    content = torch.load(FIXTURES / "format-1.pt")
     original, crashes = json.loads(content["dpaudit"]), []
     for path in leaves(original):
         header = target = copy.deepcopy(original)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.data.dataset import Layout
+from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError
 
 
@@ -13,20 +14,25 @@ class Box:
 
     def __init__(self, layout: Layout, x: np.ndarray, largest_radius: float) -> None:
         self.shape, self.bounds = layout.shape, layout.bounds
-        # Unbounded data gets a box that no allowed point can reach the walls of.
-        room = 1.01 * largest_radius + 1e-3 * float(np.ptp(x)) + 1e-30 if layout.bounds is None else 0.0
-        self.low, high = layout.bounds or (float(x.min()) - room, float(x.max()) + room)
+        if layout.bounds:
+            self.low, high = layout.bounds
+        else:  # Unbounded data gets a box that no allowed point can reach the walls of.
+            room = 1.01 * largest_radius + 1e-3 * float(np.ptp(x)) + 1e-30
+            self.low, high = float(x.min()) - room, float(x.max()) + room
         self.width = high - self.low
         self.rounding = 1e-6 * max(abs(self.low), abs(high))
 
     def unit_radius(self, radius: float) -> float:
+        """A radius in the user's units, as a share of the box."""
         return radius / self.width
 
     def to_unit(self, x: Tensor) -> Tensor:
+        """Records as pictures with values from 0 to 1."""
         unit = ((x - self.low) / self.width).clamp(0, 1)
         return unit if unit.ndim == 4 else unit.reshape(len(x), 1, 1, -1)
 
     def from_unit(self, unit: Tensor, origin: Tensor) -> Tensor:
+        """Back to records. Whatever may not move is taken from `origin`."""
         unit = unit.reshape(len(unit), *self.shape)
         return unit if (self.low, self.width) == (0, 1) else self.low + self.width * unit
 
@@ -34,10 +40,9 @@ class Box:
         """Whether each record is within the radius and the bounds, judged in the user's units."""
         allowed = _within((x - origin).flatten(1), norm, radius, self.rounding)
         if self.bounds:
-            values = x.flatten(1)
-            allowed &= (values.amin(1) >= self.bounds[0] - self.rounding) & (
-                values.amax(1) <= self.bounds[1] + self.rounding
-            )
+            low, high = self.bounds
+            allowed &= x.flatten(1).amin(1) >= low - self.rounding
+            allowed &= x.flatten(1).amax(1) <= high + self.rounding
         return allowed
 
 
@@ -47,13 +52,13 @@ class TableBox(Box):
     A value that is already outside its range may move toward it, but no further out.
     """
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        movable = [(i, f) for i, f in enumerate(layout.features) if f.categories is None and f.high > f.low]
-        if not movable:
+    def __init__(self, layout: Layout, columns: list[int], device: torch.device) -> None:
+        if not columns:
             raise InputError("The model has no numeric column that varies, so an attack has nothing to move.")
-        self.columns = torch.tensor([i for i, _ in movable], device=device)
-        self.lows = torch.tensor([f.low for _, f in movable], dtype=torch.float64, device=device)
-        self.widths = torch.tensor([f.high - f.low for _, f in movable], dtype=torch.float64, device=device)
+        features = [layout.features[column] for column in columns]
+        self.columns = torch.tensor(columns, device=device)
+        self.lows = torch.tensor([each.low for each in features], dtype=torch.float64, device=device)
+        self.widths = torch.tensor([each.high - each.low for each in features], dtype=torch.float64, device=device)
 
     def unit_radius(self, radius: float) -> float:
         return radius
@@ -82,4 +87,6 @@ def _within(change: Tensor, norm: str, radius: float, rounding: float) -> Tensor
 
 
 def box_for(layout: Layout, x: np.ndarray, largest_radius: float, device: torch.device) -> Box:
-    return TableBox(layout, device) if layout.kind == "table" else Box(layout, x, largest_radius)
+    """The box for these records."""
+    columns = kind_of(layout).movable_columns(layout)
+    return Box(layout, x, largest_radius) if columns is None else TableBox(layout, columns, device)

@@ -53,6 +53,7 @@ def _descend(search: Search, steps: int, soft: bool, stop_early: bool, random_st
 
 
 def cross_entropy_pass(search: Search, steps: int, stop_early: bool) -> None:
+    """The usual PGD, on a form of cross-entropy that cannot underflow."""
     # In many dimensions a random L2 start is all but orthogonal to the gradient, and only wastes radius.
     _descend(search, steps, True, stop_early, random_start=search.threat.norm == "linf")
 

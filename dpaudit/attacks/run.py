@@ -10,15 +10,15 @@ from dpaudit import progress
 from dpaudit.attacks.box import box_for
 from dpaudit.attacks.pgd import cross_entropy_pass, margin_pass
 from dpaudit.attacks.search import Search, Threat
+from dpaudit.attacks.spec import AttackSpec
 from dpaudit.attacks.stems import fast_stems
 from dpaudit.attacks.strong import STRONG_STAGES
-from dpaudit.config import Settings
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
-from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.examples import Examples, Scored
 from dpaudit.models.classifier import Classifier
 from dpaudit.models.probing import set_eval
-from dpaudit.training.devices import find_device, torch_seeded
+from dpaudit.training.devices import torch_seeded
 from dpaudit.training.engines.choice import choose_chunk
 
 Stage = Callable[[Search, int, bool], None]
@@ -27,6 +27,8 @@ PGD_STAGES: dict[str, Stage] = {"pgd": cross_entropy_pass, "margin": margin_pass
 
 @dataclass(frozen=True)
 class Attacked:
+    """The worst case found for each record at one radius."""
+
     radius: float
     examples: Examples
     broken_by: dict[str, int]  # The records that each stage was the first to break.
@@ -34,76 +36,94 @@ class Attacked:
 
 
 def attack_rows(
-    model: Classifier, rows: Rows, clean: Examples, radii: list[float], settings: Settings
+    model: Classifier, rows: Rows, clean: Examples, radii: list[float], spec: AttackSpec, device: torch.device
 ) -> list[Attacked]:
-    """The worst case found for each record at each radius, from the smallest up.
+    """Attack at each radius, from the smallest up. `clean` is the model's table on the same rows.
 
     What breaks a record at one radius also does at the next, so accuracy never rises.
     """
     if model.spec.personal:
         raise InputError("Models with personal heads cannot be attacked: there is one model for each user.")
-    device = find_device(settings.device)
-    stages = PGD_STAGES | (STRONG_STAGES if settings.strength == "strong" else {})
     set_eval(model.to(device))
     box = box_for(model.spec.layout, rows.x, max(radii), device)
-    sample = _floats(rows.x[:4], device)
-    chunk = 32 if model.is_costly_to_prepare else choose_chunk(model.trainable(), model.prepare(sample))
-    with torch.no_grad():
-        is_random = not torch.allclose(model(sample), model(sample), rtol=1e-4, atol=1e-6)
-    results, worst = [], clean
-    for radius in sorted(radii):
-        broken_by, flat = {}, np.zeros(len(rows), bool)
-        for name, stage in stages.items() if radius else ():
-            # Only the first stage looks for the highest loss; the others need just the survivors.
-            everyone = name == "pgd" and not settings.accuracy_only
-            targets = np.arange(len(rows)) if everyone else np.flatnonzero(worst.correct)
-            before = int(worst.correct.sum())
-            worst = replace(worst, **{key: getattr(worst, key).copy() for key in ("prediction", "loss", "margin")})
-            title = f"Attacking at {radius:.4g} ({name})"
-            with torch_seeded(settings.audit_seed % 2**63), progress.task(title, len(targets)) as update:
-                for start in range(0, len(targets), chunk):
-                    part = targets[start : start + chunk]
-                    y = torch.from_numpy(rows.y[part]).to(device)
-                    search = Search(model, Threat(box, settings.norm, radius), _floats(rows.x[part], device), y)
-                    with fast_stems(model):
-                        stage(search, settings.attack_steps, not everyone)
-                    _keep_worst(worst, part, search, settings.accuracy_only)
-                    flat[part] |= search.flat.cpu().numpy()
-                    update(start + len(part), "")
-            broken_by[name] = before - int(worst.correct.sum())
-        masking = _masking(is_random, flat[worst.correct], broken_by.get("square", 0), len(rows)) if radius else None
-        shown = replace(worst, loss=None, margin=None) if settings.accuracy_only else worst
-        results.append(Attacked(radius, shown, broken_by, masking))
-    return results
+    campaign = _Campaign(model, rows, clean, spec, device)
+    return [campaign.attack(Threat(box, spec.norm, radius)) for radius in sorted(radii)]
 
 
-def _floats(x: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.tensor(x, device=device)
-    return tensor.float().div_(255) if tensor.dtype == torch.uint8 else tensor
+class _Campaign:
+    """Keeps each record's worst prediction and loss, across stages and radii."""
 
+    def __init__(self, model: Classifier, rows: Rows, clean: Examples, spec: AttackSpec, device: torch.device) -> None:
+        assert clean.loss is not None
+        self.model, self.rows, self.clean, self.spec, self.device = model, rows, clean, spec, device
+        self.prediction, self.loss = clean.prediction.copy(), clean.loss.copy()
+        self.stages = PGD_STAGES | STRONG_STAGES if spec.strength == "strong" else PGD_STAGES
+        sample = self._floats(np.arange(min(4, len(rows))))
+        self.chunk = 32 if model.is_costly_to_prepare else choose_chunk(model.trainable(), model.prepare(sample))
+        with torch.no_grad():
+            self.is_random = not torch.allclose(model(sample), model(sample), rtol=1e-4, atol=1e-6)
 
-@torch.no_grad()
-def _keep_worst(worst: Examples, part: np.ndarray, search: Search, broken_only: bool) -> None:
-    """Check the attack's points against the threat, score them afresh, and keep each record's worst."""
-    chosen = search.broken if broken_only else torch.ones_like(search.broken)
-    if not chosen.any():
-        return
-    points, threat, part = search.worst_points()[chosen], search.threat, part[chosen.cpu().numpy()]
-    if not threat.box.allows(points, search.x[chosen], threat.norm, threat.radius).all():
-        raise RuntimeError("An attack left its radius or the input bounds, so its result cannot be trusted")
-    logits = search.model(points).double().cpu().numpy()
-    found = Examples.from_logits(logits, Rows(logits, worst.label[part]), worst.classes)
-    assert worst.loss is not None and worst.margin is not None and found.loss is not None and found.margin is not None
-    worst.prediction[part] = np.where(worst.correct[part], found.prediction, worst.prediction[part])
-    worst.loss[part] = np.fmax(worst.loss[part], found.loss)
-    worst.margin[part] = np.fmin(worst.margin[part], found.margin)
+    @property
+    def standing(self) -> np.ndarray:
+        return self.prediction == self.rows.y
 
+    def attack(self, threat: Threat) -> Attacked:
+        broken_by: dict[str, int] = {}
+        masking = None
+        if threat.radius:
+            has_no_gradient = np.zeros(len(self.rows), bool)
+            for name in self.stages:
+                before = int(self.standing.sum())
+                has_no_gradient |= self._run_stage(name, threat)
+                broken_by[name] = before - int(self.standing.sum())
+            masking = self._masking(has_no_gradient[self.standing], broken_by.get("square", 0))
+        loss = None if self.spec.accuracy_only else self.loss.copy()
+        examples = replace(self.clean, prediction=self.prediction.copy(), loss=loss, scores=None)
+        return Attacked(threat.radius, examples, broken_by, masking)
 
-def _masking(is_random: bool, flat_survivors: np.ndarray, black_box: int, rows: int) -> str | None:
-    if is_random:
-        return "the model's output is random"
-    if flat_survivors.sum() > 0.01 * rows:
-        return f"{flat_survivors.sum():,} of the {len(flat_survivors):,} surviving records have no gradient"
-    if black_box > max(2, 0.02 * rows):
-        return f"a black-box attack broke {black_box:,} records that every gradient attack missed"
-    return None
+    def _run_stage(self, name: str, threat: Threat) -> np.ndarray:
+        """Returns which records showed no gradient."""
+        # Only the first stage looks for the highest loss; the others need just the survivors.
+        takes_everyone = name == "pgd" and not self.spec.accuracy_only
+        targets = np.arange(len(self.rows)) if takes_everyone else np.flatnonzero(self.standing)
+        has_no_gradient = np.zeros(len(self.rows), bool)
+        title = f"Attacking at {threat.radius:.4g} ({name})"
+        with torch_seeded(self.spec.seed % 2**63), progress.task(title, len(targets)) as update:
+            for start in range(0, len(targets), self.chunk):
+                part = targets[start : start + self.chunk]
+                y = torch.from_numpy(self.rows.y[part]).to(self.device)
+                search = Search(self.model, threat, self._floats(part), y)
+                with fast_stems(self.model):
+                    self.stages[name](search, self.spec.steps, not takes_everyone)
+                self._keep_worst(part, search)
+                has_no_gradient[part] = search.flat.cpu().numpy()
+                update(start + len(part), "")
+        return has_no_gradient
+
+    def _floats(self, indices: np.ndarray) -> torch.Tensor:
+        x = torch.tensor(self.rows.x[indices], device=self.device)
+        return x.float().div_(255) if x.dtype == torch.uint8 else x
+
+    @torch.no_grad()
+    def _keep_worst(self, part: np.ndarray, search: Search) -> None:
+        """Check the attack's points against the threat, score them afresh, and keep each record's worst."""
+        chosen = search.broken if self.spec.accuracy_only else torch.ones_like(search.broken)
+        if not chosen.any():
+            return
+        points, threat = search.worst_points()[chosen], search.threat
+        if not threat.box.allows(points, search.x[chosen], threat.norm, threat.radius).all():
+            raise RuntimeError("An attack left its radius or the input bounds, so its result cannot be trusted")
+        part = part[chosen.cpu().numpy()]
+        label, so_far = self.rows.y[part], self.prediction[part]
+        found = Scored.of(self.model(points).double().cpu().numpy(), label)
+        self.prediction[part] = np.where(so_far == label, found.prediction, so_far)
+        self.loss[part] = np.fmax(self.loss[part], found.loss)
+
+    def _masking(self, flat_survivors: np.ndarray, broken_by_black_box: int) -> str | None:
+        if self.is_random:
+            return "the model's output is random"
+        if flat_survivors.sum() > 0.01 * len(self.rows):
+            return f"{flat_survivors.sum():,} of the {len(flat_survivors):,} surviving records have no gradient"
+        if broken_by_black_box > max(2, 0.02 * len(self.rows)):
+            return f"a black-box attack broke {broken_by_black_box:,} records that every gradient attack missed"
+        return None

@@ -11,6 +11,8 @@ from dpaudit.models.classifier import Classifier
 
 @dataclass(frozen=True)
 class Threat:
+    """What an adversary may do to a record."""
+
     box: Box
     norm: str
     radius: float
@@ -53,4 +55,5 @@ class Search:
         return logits
 
     def worst_points(self) -> Tensor:
+        """Each record's worst point so far, in the user's units."""
         return self.threat.box.from_unit(self.worst, self.x)

@@ -45,6 +45,7 @@ def _applies(layer: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def fast_stems(model: nn.Module) -> Iterator[None]:
+    """Use the faster gradient inside this block, for each layer that it suits."""
     layers = [layer for layer in model.modules() if _applies(layer)]
     for layer in layers:
         vars(layer)["forward"] = lambda x, layer=layer: _Stem.apply(x, layer)

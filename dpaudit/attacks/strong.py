@@ -47,6 +47,8 @@ def _classes(search: Search) -> int:
 
 
 def apgd(search: Search, steps: int, stop_early: bool) -> None:
+    """PGD with a step size that adapts."""
+
     def run(rows: Tensor, options: dict[str, Any]) -> None:
         attack = torchattacks.APGD(_View(search, rows), steps=ITERATIONS, **options)
         attack.attack_single_run(search.start[rows], search.y[rows])
@@ -55,6 +57,8 @@ def apgd(search: Search, steps: int, stop_early: bool) -> None:
 
 
 def targeted_apgd(search: Search, steps: int, stop_early: bool) -> None:
+    """The same, toward each of the nearest other classes in turn."""
+
     def run(rows: Tensor, options: dict[str, Any]) -> None:
         attack = torchattacks.APGDT(_View(search, rows), steps=ITERATIONS, n_classes=_classes(search), **options)
         attack.target_class = rank
@@ -71,6 +75,8 @@ def _difference(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
 
 
 def fab(search: Search, steps: int, stop_early: bool) -> None:
+    """A search for the nearest decision boundary."""
+
     def run(rows: Tensor, options: dict[str, Any]) -> None:
         # FAB looks for the nearest boundary, wherever it is, so its points must be checked against the radius.
         with torch.no_grad():
@@ -94,6 +100,7 @@ def _labels_for(view: _View, start: Tensor, y: Tensor) -> Callable[[Tensor], Ten
 
 
 def square(search: Search, steps: int, stop_early: bool) -> None:
+    """A black-box search, which masked gradients cannot mislead."""
     shape = search.start.shape[1:]
     size = shape.numel()
     # Square draws windows on a picture, so a flat record is laid out as one, with unused pixels after it.

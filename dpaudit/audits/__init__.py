@@ -1,1 +1,1 @@
-"""One module for each question. Audits return frozen records and never print."""
+"""Questions about one model or recipe, a folder each. A folder's `result.py` needs no torch."""

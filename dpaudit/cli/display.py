@@ -1,6 +1,5 @@
-"""Progress and messages, which go to stderr."""
+"""Showing progress, on stderr."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +7,10 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from dpaudit.cli.streams import say
 from dpaudit.progress import Update
 
 _LOG_SECONDS = 15
-
-
-def say(kind: str, message: str) -> None:
-    """One unwrapped line, so that logs can be searched."""
-    from dpaudit.report.blocks import printable
-
-    if sys.stderr is not None:
-        print(f"{kind}: {printable(message)}", file=sys.stderr)
 
 
 class ProgressDisplay:

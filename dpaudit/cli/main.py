@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import io
 import json
 import os
 import signal
@@ -13,14 +12,18 @@ from typing import Annotated, Any
 
 import typer
 
-from dpaudit import __version__, progress
-from dpaudit.cli.commands import COMMANDS, MORE, Command
-from dpaudit.cli.display import ProgressDisplay, say
-from dpaudit.cli.parameters import declared, option_parameter, parameter
-from dpaudit.config import build_settings
+from dpaudit import progress
+from dpaudit.cli.display import ProgressDisplay
+from dpaudit.cli.parameters import NO_VALUE, Group, Subcommand, parameters_of
+from dpaudit.cli.streams import say, write_result
+from dpaudit.commands.command import MORE, Command
+from dpaudit.commands.registry import COMMANDS
+from dpaudit.config.samples import sample_names, sample_text
 from dpaudit.errors import InputError, brief
+from dpaudit.version import __version__
 
 app = typer.Typer(
+    cls=Group,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # They would print local variables, which hold private data.
@@ -34,10 +37,11 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", metavar=NO_VALUE, callback=_print_version, help="Show the version.", is_eager=True)
+
+
 @app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-) -> None:
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """Audit differentially private models: who pays for the privacy, why, and what can be done.
 
     Start with `dpaudit audit`, which needs no data.
@@ -47,53 +51,29 @@ def _root(
 
 
 def _run(command: Command, argument: str | None, config: str | None, flags: dict[str, Any]) -> int:
+    from dpaudit.api.calling import run_and_report
+    from dpaudit.commands.running import make_request, with_flag_defaults
+    from dpaudit.report.machine import render_json
+    from dpaudit.report.terminal import render_text
+
     if command.argument == "CONFIG":
         argument, config = None, argument
-    kind = argument if command.argument == "KIND" else None
-    settings = build_settings({key: value for key, value in flags.items() if value not in ([], False)}, config, kind)
-    if command.name == "train" and settings.out is None:
-        settings = settings.replace(out="model.pt")
-    from dpaudit import api
-    from dpaudit.audits import commands
-
-    function = getattr(commands, command.name.replace("-", "_"))
+    given = {key: value for key, value in flags.items() if value not in ([], False)}
+    request = with_flag_defaults(command, make_request(command, given, argument, config))
+    settings = request.settings
     # Whatever a library or the user's model prints must not end up among the results.
-    with (
-        progress.listen(None if settings.quiet else ProgressDisplay()),
-        contextlib.redirect_stdout(sys.stderr),
-    ):
-        result = api.run(function, commands.Request(settings, argument), config)
-    for warning in [] if settings.quiet else result.warnings:
-        say("Warning", warning)
-    if settings.as_json:
-        from dpaudit.report.machine import render_json
-
-        _write(render_json(result))
-    else:
-        from dpaudit.report.terminal import render_text
-
-        _write(render_text(result))
+    with progress.listen(None if settings.quiet else ProgressDisplay()), contextlib.redirect_stdout(sys.stderr):
+        result = run_and_report(command, request)
+    if not settings.quiet:
+        for warning in result.warnings:
+            say("Warning", warning)
+    write_result(render_json(result) if settings.as_json else render_text(result))
     return result.exit_code
 
 
-def _write(text: str) -> None:
-    if sys.stdout is None:
-        return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+def _exit_code_of(work: Callable[[], int | None]) -> int:
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except OSError as error:
-        # Python flushes stdout again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # A reader that leaves early must not change the verdict.
-            raise InputError(f"Cannot write the result: {error.strerror}. Check where stdout leads.") from None
-
-
-def _guarded(work: Callable[[], int]) -> int:
-    try:
-        return work()
+        return work() or 0
     except InputError as error:
         say("Error", str(error))
         return 2
@@ -106,44 +86,48 @@ def _guarded(work: Callable[[], int]) -> int:
     except Exception as error:
         if os.environ.get("DPAUDIT_DEBUG"):
             traceback.print_exc()
-        say(
-            "Internal error",
-            f"{type(error).__name__}: {brief(error)}. DPAUDIT_DEBUG=1 shows where; please report it.",
-        )
+        say("Internal error", f"{type(error).__name__}: {brief(error)}. DPAUDIT_DEBUG=1 shows where; please report it.")
         return 4
 
 
 def _register(command: Command) -> None:
-    def function(argument: str | None = None, config: str | None = None, **flags: Any) -> None:
-        raise typer.Exit(_guarded(lambda: _run(command, argument, config, flags)))
+    def function(argument: str | None = None, config: str | None = None, help_all: bool = False, **flags: Any) -> None:
+        raise typer.Exit(_exit_code_of(lambda: _run(command, argument, config, flags)))
 
-    parameters = [option_parameter(option) for option in map(declared, command.options) if option.metavar is not None]
-    if command.argument != "CONFIG":
-        info = typer.Option(None, metavar="FILE", help="A YAML file of options. Flags override it.")
-        parameters.insert(0, parameter("config", str | None, info))
-    if command.argument:
-        default = None if command.argument.startswith("[") else ...
-        info = typer.Argument(default, metavar=command.argument.strip("[]"), show_default=False)
-        parameters.insert(0, parameter("argument", str | None, info))
+    parameters = parameters_of(command)
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {each.name: each.annotation for each in parameters}
     text = f"{command.question}\n\nExample: dpaudit {command.example}"
-    app.command(command.name, help=text, short_help=command.question, rich_help_panel=command.panel)(function)
+    register = app.command(
+        command.name, cls=Subcommand, help=text, short_help=command.question, rich_help_panel=command.panel
+    )
+    register(function)
 
 
-for _command in COMMANDS:
+for _command in COMMANDS.values():
     _register(_command)
 
 
-@app.command(rich_help_panel=MORE)
+@app.command(cls=Subcommand, rich_help_panel=MORE)
+def samples(name: Annotated[str | None, typer.Argument(metavar="NAME", help="The sample to print.")] = None) -> None:
+    """List the sample configs and policies, or print one. Any command takes the paths listed."""
+
+    def show() -> None:
+        write_result(sample_text(name) if name else "\n".join(sample_names()) + "\n")
+
+    raise typer.Exit(_exit_code_of(show))
+
+
+@app.command(cls=Subcommand, rich_help_panel=MORE)
 def schema() -> None:
     """Print the JSON Schema that every result follows."""
     from dpaudit.report.schema import result_schema
 
-    _write(json.dumps(result_schema(), indent=1) + "\n")
+    raise typer.Exit(_exit_code_of(lambda: write_result(json.dumps(result_schema(), indent=1) + "\n")))
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names."""
     # Unwinding, instead of dying on the spot, removes draft files and stops workers.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app(prog_name="dpaudit")

@@ -1,54 +1,84 @@
-"""Typer parameters from the declared options. Values pass through as text, and `Settings` parses them."""
+"""A command's Typer parameters. Values pass through as text, and `Settings` parses them."""
 
 import inspect
-from dataclasses import dataclass
-from typing import Any, get_origin
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from dpaudit.config import PANELS, Settings
+from dpaudit.commands.command import Command
+from dpaudit.config.described import Described, describe_option
 
-
-@dataclass(frozen=True)
-class Declared:
-    key: str
-    metavar: str | None
-    help: str
-    default: str | None
-    repeats: bool
-    panel: str
-
-    @property
-    def flag(self) -> str:
-        return "--" + self.key.replace("_", "-")
+NO_VALUE = " "  # As a metavar. Typer would otherwise show <bool> beside a switch.
+_ARGUMENTS = {
+    "MODEL": "A model file.",
+    "[MODEL]": "A model file.",
+    "CONFIG": "A YAML file of options, with what to vary.",
+    "KIND": "The kind of mechanism.",
+}
 
 
-def declared(name: str) -> Declared:
-    field = Settings.model_fields[name]
-    extra: Any = field.json_schema_extra
-    is_plain = isinstance(field.default, str | int | float) and not isinstance(field.default, bool)
-    return Declared(
-        key=field.alias or name,
-        metavar=extra["metavar"],
-        help=field.description or "",
-        default=str(field.default) if is_plain else None,
-        repeats=get_origin(field.annotation) in (list, dict),
-        panel=next(panel.__doc__ or "" for panel in PANELS if name in panel.model_fields),
+class _PlainHelpSwitch:
+    def get_help_option(self, ctx: Any) -> Any:
+        option = super().get_help_option(ctx)  # type: ignore[misc]
+        option.metavar = NO_VALUE
+        return option
+
+
+class Group(_PlainHelpSwitch, TyperGroup):
+    """The program itself."""
+
+
+class Subcommand(_PlainHelpSwitch, TyperCommand):
+    """One of its commands."""
+
+
+def parameters_of(command: Command) -> list[inspect.Parameter]:
+    """Its argument and flags. The common flags come first, and the others are hidden until --help-all."""
+    parameters = []
+    if command.argument:
+        default = None if command.argument.startswith("[") else ...
+        info = typer.Argument(
+            default, metavar=command.argument.strip("[]"), show_default=False, help=_ARGUMENTS[command.argument]
+        )
+        parameters.append(_parameter("argument", str | None, info))
+    for name in dict.fromkeys([*command.common, *command.options]):
+        option = describe_option(name)
+        if option.metavar is not None:
+            parameters.append(_flag(option, is_common=name in command.common))
+    if command.argument != "CONFIG":
+        info = typer.Option(None, metavar="FILE", help="A YAML file of options. Flags override it.")
+        parameters.append(_parameter("config", str | None, info))
+    info = typer.Option(
+        False, "--help-all", metavar=NO_VALUE, help="Show every option and exit.", callback=_show_all, is_eager=True
     )
+    return [*parameters, _parameter("help_all", bool, info)]
 
 
-def parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def option_parameter(option: Declared) -> inspect.Parameter:
+def _flag(option: Described, is_common: bool) -> inspect.Parameter:
     info = typer.Option(
         None,
         option.flag,
-        help=option.help + (f" Default: {option.default}." if option.default else ""),
-        metavar=option.metavar or " ",  # Or Typer would show <bool> beside a switch.
+        help=f"{option.help} Default: {option.default}." if option.default else option.help,
+        metavar=option.metavar or NO_VALUE,
         show_default=False,
-        rich_help_panel=option.panel,
+        hidden=not is_common,
+        rich_help_panel=None if is_common else option.panel,
     )
-    annotation = bool | None if option.metavar == "" else list[str] | None if option.repeats else str | None
-    return parameter(option.key, annotation, info)
+    if not option.metavar:
+        return _parameter(option.key, bool | None, info)
+    return _parameter(option.key, list[str] | None if option.repeats else str | None, info)
+
+
+def _show_all(context: typer.Context, asked: bool) -> None:
+    if not asked:
+        return
+    parameter: Any
+    for parameter in context.command.params:
+        parameter.hidden = False
+    typer.echo(context.get_help())
+    raise typer.Exit

@@ -43,7 +43,7 @@ class ColumnOptions(Options):
     )
     separator: Text | None = option(None, "CHAR", "The field separator, if detection fails.")
     decimal: Literal[".", ","] | None = option(None, ".|,", "The decimal mark, if numbers are ambiguous.")
-    encoding: Text | None = option(None, "NAME", "The text encoding, if detection fails.")
+    encoding: Text | None = option(None, "NAME", "The encoding of text that is not Unicode, such as shift_jis.")
     sheet: Text | None = option(None, "NAME", "The sheet of an .xlsx file.")
     keep_case: bool = option(False, "", "Treat names that differ only in letter case as different.")
 
@@ -92,6 +92,7 @@ class UserOptions(Options):
 
     @property
     def has_users(self) -> bool:
+        """Whether each row belongs to a user."""
         return bool(self.user or self.simulate_users)
 
 

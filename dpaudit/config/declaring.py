@@ -11,4 +11,6 @@ def option(default: Any, metavar: str | None, help: str) -> Any:
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    """A group of options. Each subclass's docstring is its heading in help."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)

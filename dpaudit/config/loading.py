@@ -27,7 +27,8 @@ def build_settings(flags: Mapping[str, Any], config: str | Path | None = None, k
 
 
 def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
-    stored = read_mapping(path)
+    # A config that is not Unicode was most likely saved as its table was.
+    stored = read_mapping(path, likely_encoding=flags.get("encoding"))
     if not stored:
         raise InputError(f"The config {path} is empty. Add options to it, or leave it out.")
     # A key with no value is harmless only where the default is also nothing.
@@ -53,6 +54,7 @@ def refuse_code(values: Mapping[str, Any], where: object, trust: object) -> None
 
 
 def without_rivals(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, less the options that `overrides` would exclude."""
     beaten = {name for rivals in RIVALS if any(overrides.get(name) for name in rivals) for name in rivals}
     return {key: value for key, value in values.items() if key not in beaten}
 

@@ -85,23 +85,13 @@ class Settings(
         return self._flags
 
     def inputs_read(self) -> list[str]:
+        """The paths that these options name to read."""
         paths = [getattr(self, name) for name in INPUT_PATHS] + [(self.arch or "").rpartition(":")[0]]
         return [path for path in paths if path]
 
-    def outputs_written(self, saves: bool) -> list[str]:
-        return [*self.report, *(path for path in (self.out, self.release) if path and saves)]
-
     def replace(self, **changes: Any) -> Self:
+        """A copy in which these options count as set."""
         return self.model_copy(update=changes)
-
-    def for_repeat(self, repeat: int) -> Self:
-        """The settings of one of several independent runs."""
-        return self if self.seed is None else self.replace(seed=self.seed * 1000 + repeat)
-
-    @property
-    def audit_seed(self) -> int:
-        """Randomness that protects nobody (twins, attacks) is fixed, so that audits repeat."""
-        return self.seed or 0
 
 
 # The groups that help and the reference page show, titled by their docstrings.

@@ -5,21 +5,23 @@ from typing import Any
 
 import yaml
 
+from dpaudit.config.samples import locate
 from dpaudit.errors import InputError
-from dpaudit.files import decode_text, read_bytes
+from dpaudit.files import read_bytes
+from dpaudit.text import decode_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 
 
-def read_mapping(path: str | Path) -> dict[str, Any]:
+def read_mapping(path: str | Path, likely_encoding: str | None = None) -> dict[str, Any]:
     """The file's keys and values, with every scalar left as text or None.
 
     Each option parses its own value, because YAML's guesses are wrong here: it reads `1e-5` as text and
     a class named `no` as false. Keys are normalised, so `batch-size` is `batch_size`.
     """
-    text, _ = decode_text(read_bytes(path, MAX_BYTES), str(path))
+    text = decode_text(read_bytes(locate(path), MAX_BYTES), str(path), likely=likely_encoding).text
     text = text.replace("\xa0", " ")  # Text copied from a web page has these in place of spaces.
     try:
         _check_depth(text, path)
@@ -46,6 +48,7 @@ def _check_depth(text: str, path: str | Path) -> None:
 
 
 def normal_key(key: str) -> str:
+    """A key in lower case, with underscores."""
     return key.strip().lower().replace("-", "_")
 
 

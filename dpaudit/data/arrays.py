@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.config import DataOptions
+from dpaudit import notices
 from dpaudit.data.column import MISSING, Column, tidy
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
+from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_source import MAX_CLASSES, read_users
 from dpaudit.errors import InputError, brief, listing
@@ -22,7 +23,8 @@ from dpaudit.files import MAX_UNPACKED_BYTES
 _CHANNELS = (1, 3, 4)
 
 
-def read_npz(path: Path, options: DataOptions) -> Source:
+def read_npz(path: Path, spec: DataSpec) -> Source:
+    """The splits of an .npz file, with any groups and users."""
     try:
         _check_sizes(path)
         with np.load(path, allow_pickle=False) as file:
@@ -37,22 +39,21 @@ def read_npz(path: Path, options: DataOptions) -> Source:
         raise InputError(
             f"{path} holds {listing(arrays) or 'nothing'}. It needs x_train, y_train, x_test and y_test, or x and y."
         )
-    notes: list[str] = []
     parts = []
     for suffix in suffixes:
-        wanted = options.group or (["group"] if f"group{suffix}" in arrays else [])
+        wanted = spec.group or (["group"] if f"group{suffix}" in arrays else [])
         if absent := [name + suffix for name in wanted if name.lower() + suffix not in arrays]:
             raise InputError(f"{path} has no array {absent[0]!r} for --group. It holds {listing(arrays)}.")
         groups = {name: arrays[name.lower() + suffix] for name in wanted}
-        part = array_part(arrays[f"x{suffix}"], arrays[f"y{suffix}"], groups, options, str(path), notes)
-        if options.user and (users := arrays.get(options.user.lower() + suffix)) is not None:
+        part = array_part(arrays[f"x{suffix}"], arrays[f"y{suffix}"], groups, spec, str(path))
+        if spec.user and (users := arrays.get(spec.user.lower() + suffix)) is not None:
             if users.shape != (len(part),):
-                raise InputError(f"In {path}, {options.user + suffix} needs one value for each row.")
-            part = replace(part, users=read_users(Column.of(users), str(path), options, notes))
-        elif options.user:
-            raise InputError(f"{path} has no array {options.user + suffix!r} for --user. It holds {listing(arrays)}.")
+                raise InputError(f"In {path}, {spec.user + suffix} needs one value for each row.")
+            part = replace(part, users=read_users(Column.of(users), str(path), spec))
+        elif spec.user:
+            raise InputError(f"{path} has no array {spec.user + suffix!r} for --user. It holds {listing(arrays)}.")
         parts.append(part)
-    return array_source(parts[0], parts[1] if len(parts) > 1 else None, notes)
+    return array_source(parts[0], parts[1] if len(parts) > 1 else None)
 
 
 def _check_sizes(path: Path) -> None:
@@ -73,19 +74,19 @@ def _check_sizes(path: Path) -> None:
                 raise zlib.error(f"{entry.filename} is cut short")
 
 
-def array_source(main: Part, test: Part | None, notes: list[str], like: Part | None = None) -> Source:
+def array_source(main: Part, test: Part | None, like: Part | None = None) -> Source:
+    """Images or other arrays, as `like` or else `main` shows them to be."""
     x = (like or main).features
     assert isinstance(x, np.ndarray)
     channels_last = x.ndim == 4 and x.shape[1] > 1 and x.strides[1] < x.strides[3]
-    return Source("image" if x.ndim == 4 else "array", main, test, notes, channels_last=channels_last)
+    return Source("image" if x.ndim == 4 else "array", main, test, channels_last=channels_last)
 
 
-def array_part(
-    x: np.ndarray, y: np.ndarray, groups: Mapping[str, Any], options: DataOptions, name: str, notes: list[str]
-) -> Part:
+def array_part(x: np.ndarray, y: np.ndarray, groups: Mapping[str, Any], spec: DataSpec, name: str) -> Part:
+    """One split from arrays, after checking them. `name` is for messages."""
     if x.dtype.kind not in "buif" or x.ndim < 1 or not x.size:
         raise InputError(f"In {name}, x must be a numeric array with rows; it is {x.dtype} of shape {x.shape}.")
-    x = _channels_first(x[:, None] if x.ndim == 1 else x, options.channels, name, notes)
+    x = _channels_first(x[:, None] if x.ndim == 1 else x, spec.channels, name)
     is_bytes = x.dtype == np.uint8 or (x.dtype.kind in "ui" and x.min() >= 0 and 1 < x.max() <= 255)
     if x.ndim == 4 and is_bytes and x.max() > 1:
         x = x.astype(np.uint8, copy=False)
@@ -97,30 +98,30 @@ def array_part(
             raise InputError(f"In {name}, row {row} of x holds NaN or infinity. Fill or remove such rows.")
     columns = {}
     for title, values in {
-        "y": _class_indices(y, notes),
+        "y": _class_indices(y),
         **{f"group {k}": v for k, v in groups.items()},
     }.items():
         values = np.asarray(values)
         if values.shape not in ((len(x),), (len(x), 1)):
             raise InputError(f"In {name}, x has {len(x):,} rows but {title} has the shape {values.shape}.")
         columns[title.removeprefix("group ") if title != "y" else None] = Column.of(values.reshape(-1))
-    labels = tidy(columns.pop(None), "y", True, notes)
+    labels = tidy(columns.pop(None), "y", True)
     if MISSING in labels.names:
         raise InputError(f"In {name}, some labels are missing. Remove those rows.")
     if len(labels.names) > MAX_CLASSES or (y.dtype.kind == "f" and len(labels.names) > 20 and (y % 1).any()):
         raise InputError(f"In {name}, y has {len(labels.names):,} distinct values, so it does not hold classes.")
     table = Table(name, {str(title): column for title, column in columns.items()}, np.arange(len(x)), ".")
-    return Part(x, labels, read_groups(table, options.model_copy(update={"group": list(groups)}), notes))
+    return Part(x, labels, read_groups(table, spec.replace(group=list(groups))))
 
 
-def _class_indices(y: np.ndarray, notes: list[str]) -> np.ndarray:
+def _class_indices(y: np.ndarray) -> np.ndarray:
     if y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "buif" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
-        notes.append("The labels are one-hot; each was read as the index of its 1.")
+        notices.warn("labels-one-hot")
         return y.argmax(1)
     return y
 
 
-def _channels_first(x: np.ndarray, declared: str | None, name: str, notes: list[str]) -> np.ndarray:
+def _channels_first(x: np.ndarray, declared: str | None, name: str) -> np.ndarray:
     if x.ndim == 3 and min(x.shape[1:]) >= 8 and (x.shape[1] == x.shape[2] or x.dtype == np.uint8):
         return x[:, None]
     if x.ndim != 4:
@@ -131,6 +132,6 @@ def _channels_first(x: np.ndarray, declared: str | None, name: str, notes: list[
     if declared is None and first == last:
         last = x.shape[1] == x.shape[2] != x.shape[3]
     if declared == "last" or (declared is None and last):
-        notes.append(f"The images in {name} were read as height × width × channel.")
+        notices.warn("channels-last", file=name)
         return x.transpose(0, 3, 1, 2)
     return x

@@ -12,17 +12,17 @@ from pathlib import Path
 
 import numpy as np
 
-from dpaudit.config import DataOptions
 from dpaudit.data.cifar import read_cifar
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.idx import read_idx
+from dpaudit.data.spec import DataSpec
 from dpaudit.data.synthetic import read_synthetic
 from dpaudit.errors import InputError, brief
 from dpaudit.files import cache_folder
 
 
-def _digits(options: DataOptions) -> Source:
+def _digits(spec: DataSpec) -> Source:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -30,9 +30,7 @@ def _digits(options: DataOptions) -> Source:
     return Source("image", Part(x, Column.of(digits.target)), is_standard=True)
 
 
-def _downloaded(
-    name: str, torchvision_class: str, read: Callable[[Path, DataOptions], Source], options: DataOptions
-) -> Source:
+def _downloaded(name: str, torchvision_class: str, read: Callable[[Path, DataSpec], Source], spec: DataSpec) -> Source:
     folder = cache_folder() / "data" / name
     if not folder.is_dir():
         try:
@@ -41,7 +39,7 @@ def _downloaded(
             raise InputError(
                 f"Could not download {name} ({brief(error)}). If you have its files, pass their folder as --data."
             ) from None
-    return replace(read(folder, options), is_standard=True)
+    return replace(read(folder, spec), is_standard=True)
 
 
 def _download(torchvision_class: str, folder: Path) -> None:
@@ -62,7 +60,7 @@ def _download(torchvision_class: str, folder: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-BUILTIN: dict[str, Callable[[DataOptions], Source]] = {
+BUILTIN: dict[str, Callable[[DataSpec], Source]] = {
     "synthetic": read_synthetic,
     "digits": _digits,
     "mnist": partial(_downloaded, "mnist", "MNIST", read_idx),

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.config import DataOptions
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Part, Source
+from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError, brief
 from dpaudit.files import read_bytes
 
@@ -32,6 +32,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def find_batches(folder: Path) -> list[Path]:
+    """The training batches in the folder, or where torchvision puts them below it."""
     return sorted(folder.glob("data_batch_*")) or sorted(folder.glob("cifar-10-batches-*/data_batch_*"))
 
 
@@ -52,7 +53,9 @@ def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
         raise InputError(f"{path} is not a CIFAR-10 batch ({brief(error)}). Download it again.") from None
 
 
-def read_cifar(folder: Path, options: DataOptions) -> Source:
+def read_cifar(folder: Path, spec: DataSpec) -> Source:
+    """The training and test batches in a folder."""
+
     def part(paths: list[Path]) -> Part:
         x, y = zip(*map(_read_batch, paths), strict=True)
         return Part(np.concatenate(x), Column(np.concatenate(y).astype(np.int32), CLASSES))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.errors import listing
+from dpaudit import notices
 
 MISSING = "(missing)"
 # NA, NaN and None are left out on purpose: they are also real names (Namibia, "no degree").
@@ -26,6 +26,7 @@ class Column:
 
     @classmethod
     def of(cls, values: Any) -> "Column":
+        """A column of any values, spelt as text. None and NaN become blanks."""
         array = np.asarray(values)
         if array.dtype.kind == "O":
             array = np.array(["" if value is None or value != value else str(value) for value in array], str)
@@ -37,9 +38,11 @@ class Column:
         return len(self.codes)
 
     def take(self, rows: np.ndarray) -> "Column":
+        """These rows only. Every name is kept."""
         return Column(self.codes[rows], self.names)
 
     def counts(self) -> np.ndarray:
+        """The number of rows that hold each name."""
         return np.bincount(self.codes, minlength=len(self.names))
 
     def members(self) -> list[np.ndarray]:
@@ -47,6 +50,7 @@ class Column:
         return np.split(np.argsort(self.codes, kind="stable"), np.cumsum(self.counts())[:-1])
 
     def present(self) -> list[str]:
+        """The names that some row holds."""
         return [name for name, count in zip(self.names, self.counts(), strict=True) if count]
 
     def compacted(self) -> "Column":
@@ -78,6 +82,7 @@ def _spell(value: Any) -> str:
 
 
 def concatenate(columns: Sequence[Column]) -> Column:
+    """The rows of each column in turn, under one list of names."""
     names = tuple(dict.fromkeys(name for column in columns for name in column.names))
     return Column(np.concatenate([column.lookup(names, keep_case=True) for column in columns]), names)
 
@@ -93,7 +98,7 @@ def name_key(name: str, keep_case: bool = False) -> str:
     return text if keep_case else text.casefold()
 
 
-def tidy(column: Column, title: str, keep_case: bool, notes: list[str]) -> Column:
+def tidy(column: Column, title: str, keep_case: bool) -> Column:
     """Merge equivalent spellings into the commonest one, and say so."""
     spellings = defaultdict(list)
     for index in np.argsort(-column.counts(), kind="stable"):
@@ -101,10 +106,7 @@ def tidy(column: Column, title: str, keep_case: bool, notes: list[str]) -> Colum
     chosen = {key: MISSING if key == MISSING else names[0].strip() for key, names in spellings.items()}
     merged = [name for key, names in spellings.items() if len(names) > 1 and key != MISSING for name in names]
     if merged:
-        notes.append(
-            f"In {title}, spellings that differ only in case, spaces or a trailing . or .0 were merged: "
-            f"{listing(merged, 6)}. --keep-case keeps letter case apart."
-        )
+        notices.warn("spellings-merged", where=title, spellings=merged)
     return column.rename(lambda name: chosen[name_key(name, keep_case)])
 
 

@@ -3,16 +3,15 @@
 import hashlib
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from dpaudit.data.column import Column
 from dpaudit.data.table import Table
+from dpaudit.notices import Notice
 from dpaudit.record import Interval, Record
-
-Kind = Literal["patches", "image", "table", "array"]
 
 
 @dataclass(frozen=True)
@@ -28,26 +27,42 @@ class Part:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def array(self) -> np.ndarray:
+        """The features, for code that only arrays reach."""
+        assert isinstance(self.features, np.ndarray)
+        return self.features
+
+    @property
+    def table(self) -> Table:
+        """The features, for code that only tables reach."""
+        assert isinstance(self.features, Table)
+        return self.features
+
     def take(self, rows: np.ndarray) -> "Part":
+        """These rows only."""
         features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
         groups = {name: column.take(rows) for name, column in self.groups.items()}
         return Part(features, self.labels.take(rows), groups, *_take_extras(self, rows))
+
+    def emptied(self) -> "Part":
+        """The same columns, with no rows."""
+        return self.take(np.arange(0))
 
 
 @dataclass(frozen=True)
 class Source:
     """What a reader returns. `main` is the training split, or every row if `test` is None."""
 
-    kind: Kind
+    kind: str  # A key of `KINDS`.
     main: Part
     test: Part | None = None
-    notes: list[str] = field(default_factory=list)
     is_standard: bool = False  # A published data set, whose classes and scale reveal nothing.
     not_features: tuple[str, ...] = ()
     # How the files hold things, which is what a model trained elsewhere will expect.
     channels_last: bool = False
     class_order: tuple[str, ...] = ()
-    caveats: tuple[str, ...] = ()
+    caveats: tuple[Notice, ...] = ()
 
 
 class Feature(Record):
@@ -65,7 +80,7 @@ class Feature(Record):
 class Layout(Record):
     """What a model expects of its inputs, and what its outputs mean."""
 
-    kind: Kind
+    kind: str  # A key of `KINDS`.
     shape: tuple[int, ...]
     classes: list[str]
     bounds: Interval | None = None
@@ -76,13 +91,9 @@ class Layout(Record):
     scale: list[float] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _has_a_sane_shape(self) -> Self:
         if min(self.shape, default=0) < 1 or math.prod(self.shape) > 2**26:
             raise ValueError("the input shape is empty or too large")
-        if (self.kind == "table" and self.shape != (len(self.features),)) or (
-            self.kind == "image" and len(self.shape) != 3
-        ):
-            raise ValueError("the input shape does not fit the kind of data")
         return self
 
 
@@ -104,10 +115,17 @@ class Rows:
         return len(self.y)
 
     def take(self, rows: np.ndarray) -> "Rows":
+        """These rows only."""
         groups = {name: group.take(rows) for name, group in self.groups.items()}
         taken = Rows(self.x[rows], self.y[rows], groups, *_take_extras(self, rows))
         taken.features.update({key: values[rows] for key, values in self.features.items()})
         return taken
+
+    def relabelled(self, y: np.ndarray) -> "Rows":
+        """The same records under other labels, which may be a probability for each class."""
+        rows = replace(self, y=y)
+        rows.features.update(self.features)
+        return rows
 
     def hashes(self) -> np.ndarray:
         """A 64-bit hash of each record's input, to recognise training rows later."""
@@ -118,20 +136,17 @@ class Rows:
 
 
 def _take_extras(of: Part | Rows, rows: np.ndarray) -> tuple[Column | None, np.ndarray | None]:
-    return None if of.users is None else of.users.take(rows), None if of.origin is None else of.origin[rows]
+    users = None if of.users is None else of.users.take(rows)
+    origin = None if of.origin is None else of.origin[rows]
+    return users, origin
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """Training and test rows, encoded alike."""
+
     name: str
     layout: Layout
     train: Rows
     test: Rows
-    warnings: tuple[str, ...] = ()
-    caveats: tuple[str, ...] = ()  # What the layout took from private rows, which ε does not cover.
-
-    def warn(self, *warnings: str) -> "Dataset":
-        return replace(self, warnings=(*self.warnings, *warnings))
-
-    def with_caveats(self, caveats: list[str]) -> "Dataset":
-        return replace(self, caveats=(*self.caveats, *caveats))
+    caveats: tuple[Notice, ...] = ()  # What the layout took from private rows, which ε does not cover.

@@ -4,40 +4,40 @@ from itertools import pairwise
 
 import numpy as np
 
-from dpaudit.config import ColumnOptions
+from dpaudit import notices
 from dpaudit.data.column import MISSING, Column, name_key, tidy
+from dpaudit.data.spec import TableSpec
 from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 
 MAX_GROUPS = 5000
 
 
-def read_groups(table: Table, options: ColumnOptions, notes: list[str]) -> dict[str, Column]:
+def read_groups(table: Table, spec: TableSpec) -> dict[str, Column]:
     """The --group columns, binned where asked. They are keyed as the user named them."""
-    bins = {table.find(name, "--bin"): edges for name, edges in options.bin.items()}
-    headers = {table.find(name, "--group"): name for name in [*options.group]}
+    bins = {table.find(name, "--bin"): edges for name, edges in spec.bin.items()}
+    headers = {table.find(name, "--group"): name for name in [*spec.group]}
     headers |= {header: header for header in bins if header not in headers}
     groups = {}
     for header, name in headers.items():
         if header in bins:
             groups[name] = _binned(table.numbers(header, "Only numeric columns take --bin."), bins[header], name)
         else:
-            groups[name] = as_group(table.columns[header], name, options.keep_case, notes)
+            groups[name] = as_group(table.columns[header], name, spec.keep_case)
             _refuse_continuous(table, header, groups[name])
     return groups
 
 
-def as_group(column: Column, name: str, keep_case: bool, notes: list[str]) -> Column:
+def as_group(column: Column, name: str, keep_case: bool) -> Column:
+    """A column with its spellings merged, if it has few enough values to be groups."""
     if len(column.names) > 20 * MAX_GROUPS:
         raise _too_many(name, len(column.names))
-    group = tidy(column, f"column {name!r}", keep_case, notes)
+    group = tidy(column, f"column {name!r}", keep_case)
     if len(group.names) > MAX_GROUPS:
         raise _too_many(name, len(group.names))
     if MISSING in group.names:
         marks = sorted({text.strip() or "blank" for text in column.names if name_key(text) == MISSING})
-        notes.append(
-            f"{group.counts()[-1]:,} rows have no {name!r} ({', '.join(marks)}); they form the group {MISSING}."
-        )
+        notices.warn("group-missing", rows=group.counts()[-1], column=name, marks=", ".join(marks))
     return group
 
 
@@ -67,19 +67,24 @@ def _refuse_continuous(table: Table, header: str, group: Column) -> None:
         )
 
 
-def _binned(values: np.ndarray, spec: list[float], name: str) -> Column:
+def edges_of(group: Column) -> list[float]:
+    """The edges at which a group column was binned, if it was."""
+    return [float(name.rsplit("< ", 1)[1]) for name in group.names if "< " in name]
+
+
+def _binned(values: np.ndarray, asked: list[float], name: str) -> Column:
     """One whole number asks for that many quantiles, and 0 for no binning; anything else gives edges."""
     known = values[~np.isnan(values)]
-    if spec == [0]:
-        return as_group(Column.of(values), name, True, [])
-    if not spec or not len(known):
+    if asked == [0]:
+        return as_group(Column.of(values), name, keep_case=True)
+    if not asked or not len(known):
         raise InputError(f"--bin {name} needs a count or edges, and a column with numbers in it.")
-    if len(spec) == 1 and spec[0] % 1 == 0 and 2 <= spec[0] <= 10:
-        shares = np.linspace(0, 1, int(spec[0]) + 1)[1:-1]
+    if len(asked) == 1 and asked[0] % 1 == 0 and 2 <= asked[0] <= 10:
+        shares = np.linspace(0, 1, int(asked[0]) + 1)[1:-1]
         edges = np.unique(np.quantile(known, shares, method="higher"))
         edges = edges[edges > known.min()] if edges.max() > known.min() else np.unique(known)[1:2]
     else:
-        edges = np.unique(spec)
+        edges = np.unique(asked)
     if not len(edges):
         raise InputError(f"Column {name!r} holds one value only, so it cannot be binned. Leave it out.")
     spelt = [f"{edge:.12g}" for edge in edges]

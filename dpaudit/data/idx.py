@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dpaudit.config import DataOptions
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Part, Source
+from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError, listing
 from dpaudit.files import read_bytes
 
@@ -25,6 +25,7 @@ def find_idx(folder: Path) -> list[Path]:
 
 
 def parse_idx(content: bytes, name: str, dimensions: int) -> np.ndarray:
+    """The bytes of one IDX file, as an array with so many dimensions."""
     if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < 4 + 4 * dimensions:
         raise InputError(f"{name} is not an IDX file of {dimensions}-dimensional bytes. Download it again.")
     shape = np.frombuffer(content, ">u4", dimensions, 4).tolist()
@@ -34,7 +35,8 @@ def parse_idx(content: bytes, name: str, dimensions: int) -> np.ndarray:
     return np.frombuffer(body, np.uint8).reshape(shape)
 
 
-def read_idx(folder: Path, options: DataOptions) -> Source:
+def read_idx(folder: Path, spec: DataSpec) -> Source:
+    """The images and labels of each split in a folder."""
     found = [(match, path) for path in find_idx(folder) if (match := _NAME.fullmatch(path.name))]
     if len(sets := {str(path.parent / match[1]) for match, path in found}) > 1:
         raise InputError(f"{folder} holds several IDX data sets: {listing(sorted(sets))}. Point --data at one.")

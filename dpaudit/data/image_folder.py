@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image, ImageOps
 
-from dpaudit import progress
-from dpaudit.config import DataOptions
+from dpaudit import notices, progress
 from dpaudit.data.column import MISSING, Column
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
+from dpaudit.data.spec import DataSpec
 from dpaudit.data.table_reader import read_table
 from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
@@ -28,26 +28,23 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
 
-def read_image_folder(folder: Path, options: DataOptions, shape: tuple[int, ...] | None = None) -> Source:
+def read_image_folder(folder: Path, spec: DataSpec, shape: tuple[int, ...] | None = None) -> Source:
     """Read the images, fitted to `shape` (channels, height, width) if a model already fixes it."""
-    notes: list[str] = []
     children = {path.name.lower(): path for path in _visible(folder) if path.is_dir()}
     roots = [next((children[name] for name in names if name in children), None) for names in (_TRAIN, _TEST)]
     splits = [root for root in roots if root and any(path.is_dir() for path in _visible(root))]
     if splits and (unused := [path.name for path in children.values() if path not in splits]):
-        notes.append(f"In {folder}, these folders were not used: {listing(unused)}.")
-    files = [_list_images(root, notes) for root in splits or [folder]]
+        notices.warn("folders-unused", folder=folder, names=unused)
+    files = [_list_images(root) for root in splits or [folder]]
     everything = [path for split in files for path, _ in split]
-    said = len(notes)
-    shape = _choose_shape(everything, options.image_size, shape, notes)
-    is_mixed = any("converted" in note or not options.image_size for note in notes[said:])
-    caveats = ("The images differ in size or mode, so the model's input shape was chosen from the data, outside ε.",)
+    shape, is_chosen_from_data = _choose_shape(everything, spec.image_size, shape)
+    caveats = (notices.caveat("shape-from-data"),) if is_chosen_from_data else ()
     x = np.empty((len(everything), *shape), np.uint8)
     with progress.task("Reading images", len(x)) as update:
         for index, path in enumerate(everything):
             x[index] = _pixels(path, shape)
             update(index + 1, "")
-    groups = _metadata_groups(folder, everything, options, notes)
+    groups = _metadata_groups(folder, everything, spec)
     parts, start = [], 0
     for split in files:
         rows = np.arange(start, start + len(split))
@@ -55,12 +52,10 @@ def read_image_folder(folder: Path, options: DataOptions, shape: tuple[int, ...]
         parts.append(Part(x[start : start + len(split)], labels, {k: g.take(rows) for k, g in groups.items()}))
         start += len(split)
     order = tuple(sorted({name for split in files for _, name in split}))  # As torchvision numbers them.
-    return Source(
-        "image", parts[0], parts[1] if len(parts) > 1 else None, notes, class_order=order, caveats=caveats * is_mixed
-    )
+    return Source("image", parts[0], parts[1] if len(parts) > 1 else None, class_order=order, caveats=caveats)
 
 
-def _list_images(root: Path, notes: list[str]) -> list[tuple[Path, str]]:
+def _list_images(root: Path) -> list[tuple[Path, str]]:
     images, strays = [], []
     for child in _visible(root):
         found = sorted(path for path in child.rglob("*") if path.is_file()) if child.is_dir() else [child]
@@ -78,7 +73,7 @@ def _list_images(root: Path, notes: list[str]) -> list[tuple[Path, str]]:
             "or one folder of images for each class."
         )
     if strays:
-        notes.append(f"Skipped in {root}, as they are not images of a class: {listing(strays, 3)}.")
+        notices.warn("files-skipped", folder=root, names=strays)
     return images
 
 
@@ -92,9 +87,8 @@ def _unreadable(path: Path, error: Exception) -> InputError:
     return InputError(f"Cannot read the image {path} ({brief(error)}). Replace or remove it.")
 
 
-def _choose_shape(
-    paths: list[Path], side: int | None, shape: tuple[int, ...] | None, notes: list[str]
-) -> tuple[int, ...]:
+def _choose_shape(paths: list[Path], side: int | None, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], bool]:
+    """The shape to bring all images to, and whether it says something of which images there are."""
     sizes: Counter[tuple[int, int]] = Counter()
     modes: Counter[str] = Counter()
     for path in paths:
@@ -115,11 +109,11 @@ def _choose_shape(
     if len(paths) * np.prod(shape) > 4 * MAX_UNPACKED_BYTES:
         raise InputError(f"{len(paths):,} images of shape {shape} need too much memory. Lower --image-size.")
     if resized := len(paths) - sizes[shape[1], shape[2]]:
-        notes.append(f"{resized:,} images were resized to {shape[2]}×{shape[1]} pixels.")
+        notices.warn("images-resized", images=resized, width=shape[2], height=shape[1])
     mode = "L" if shape[0] == 1 else "RGB"
     if converted := len(paths) - modes[mode]:
-        notes.append(f"{converted:,} images were converted to 8-bit {'grey' if mode == 'L' else 'RGB'}.")
-    return shape
+        notices.warn("images-converted", images=converted, mode="grey" if mode == "L" else "RGB")
+    return shape, bool(converted or (resized and not side))
 
 
 def _pixels(path: Path, shape: tuple[int, ...]) -> np.ndarray:
@@ -136,15 +130,14 @@ def _pixels(path: Path, shape: tuple[int, ...]) -> np.ndarray:
         raise _unreadable(path, error) from None
 
 
-def _metadata_groups(folder: Path, paths: list[Path], options: DataOptions, notes: list[str]) -> dict[str, Column]:
-    if options.metadata is None:
-        if options.group:
+def _metadata_groups(folder: Path, paths: list[Path], spec: DataSpec) -> dict[str, Column]:
+    if spec.metadata is None:
+        if spec.group:
             raise InputError("Groups of images come from a table of file names. Pass it as --metadata.")
         return {}
-    if not options.group:
+    if not spec.group:
         raise InputError("--metadata needs --group, to name the column that defines the groups.")
-    table = read_table(options.metadata, options, options.group)
-    notes += table.notes
+    table = read_table(spec.metadata, spec, spec.group)
     # The column of file names is whichever matches the most images.
     matches = (_match_rows(column, paths) for column in table.columns.values())
     rows, ambiguous = max(matches, key=lambda match: (match[0] >= 0).sum() + len(match[1]))
@@ -156,9 +149,9 @@ def _metadata_groups(folder: Path, paths: list[Path], options: DataOptions, note
     if not (rows >= 0).any():
         raise InputError(f"No column of {table.name} names the images. Add one, with paths below {folder}.")
     if unmatched := int((rows < 0).sum()):
-        notes.append(f"{unmatched:,} images are not in {table.name}; they form the group {MISSING}.")
+        notices.warn("images-without-metadata", images=unmatched, file=table.name)
     groups = {}
-    for name, group in read_groups(table, options, notes).items():
+    for name, group in read_groups(table, spec).items():
         names = tuple(dict.fromkeys((*group.names, MISSING))) if unmatched else group.names
         groups[name] = Column(np.where(rows < 0, len(names) - 1, group.codes[rows]), names)
     return groups

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from dpaudit.config import DataOptions
+from dpaudit import notices
 from dpaudit.data.assemble import assemble, load_source
 from dpaudit.data.dataset import Dataset, Layout, Source
+from dpaudit.data.overlap import beyond_chance, duplicate_rate
 from dpaudit.data.sources import is_builtin
+from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 
 _PATHS = ("data", "test_data", "metadata")
@@ -20,31 +22,39 @@ _PER_FILE = ("test_data", "metadata", "separator", "decimal", "encoding", "sheet
 
 @dataclass(frozen=True)
 class Provenance:
-    options: DataOptions
+    """Where a model's rows came from, and how to recognise them."""
+
+    spec: DataSpec
     fingerprint: str
     train_hashes: np.ndarray
     duplicate_rate: float  # The share of the held-out rows that equal some training row by chance.
 
     @classmethod
-    def of(cls, dataset: Dataset, options: DataOptions) -> "Provenance":
+    def of(cls, dataset: Dataset, spec: DataSpec) -> "Provenance":
+        """The provenance of a model that is trained on `dataset`."""
         train, test = dataset.train.hashes(), dataset.test.hashes()
-        values = {name: getattr(options, name) for name in DataOptions.model_fields}
-        for name in _PATHS:
-            if values[name] and not is_builtin(values[name]) and os.path.exists(values[name]):
-                values[name] = os.path.abspath(values[name])
-        return cls(
-            DataOptions(**values), _digest(dataset, train, test), np.unique(train), float(np.isin(test, train).mean())
-        )
+        files = {name: path for name, path in _paths(spec).items() if not is_builtin(path) and os.path.exists(path)}
+        spec = spec.replace(**{name: os.path.abspath(path) for name, path in files.items()})
+        return cls(spec, _digest(dataset, train, test), np.unique(train), duplicate_rate(test, train))
+
+    @property
+    def files(self) -> list[str]:
+        """The paths that the data was read from."""
+        return list(_paths(self.spec).values())
 
     def moved(self, old_folder: str, new_folder: Path) -> "Provenance":
         """Follow data that has moved along with the checkpoint."""
         changes = {}
-        for name in _PATHS:
-            path = getattr(self.options, name)
-            if path and os.path.isabs(path) and not os.path.exists(path):
+        for name, path in _paths(self.spec).items():
+            if os.path.isabs(path) and not os.path.exists(path):
                 beside = os.path.normpath(new_folder / os.path.relpath(path, old_folder))
-                changes[name] = beside if os.path.exists(beside) else path
-        return replace(self, options=self.options.model_copy(update=changes))
+                if os.path.exists(beside):
+                    changes[name] = beside
+        return replace(self, spec=self.spec.replace(**changes))
+
+
+def _paths(spec: DataSpec) -> dict[str, str]:
+    return {name: path for name in _PATHS if (path := getattr(spec, name))}
 
 
 def _digest(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> str:
@@ -53,67 +63,70 @@ def _digest(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> str:
 
 
 def fingerprint(dataset: Dataset) -> str:
+    """A digest of both splits' records and labels, in order."""
     return _digest(dataset, dataset.train.hashes(), dataset.test.hashes())
 
 
-def reload(
-    provenance: Provenance, layout: Layout, asked: DataOptions, source: Source | None = None
-) -> tuple[Dataset, bool]:
-    """The data to audit a model on, and whether its training rows are the ones the model saw."""
+def reload(provenance: Provenance, layout: Layout, asked: DataSpec, source: Source | None = None) -> Dataset:
+    """The data to audit a model on. It has training rows only if they are the very ones that the model saw."""
     if source is not None:
-        return _other_data(assemble(source, asked, layout, split=False), provenance)
-    stored = provenance.options
-    given = {name: getattr(asked, name) for name in asked.model_fields_set & set(DataOptions.model_fields)}
-    if "group" in given:
-        given.setdefault("bin", {name: edges for name, edges in stored.bin.items() if name in asked.group})
-    if "data" in given and os.path.abspath(asked.data) != os.path.abspath(stored.data):
-        options = stored.model_copy(update={name: getattr(DataOptions(), name) for name in _PER_FILE} | given)
-    else:
-        options = stored.model_copy(update=given)
-    if "data" not in given and not is_builtin(options.data) and not os.path.exists(options.data):
-        if "test_data" not in given:
-            raise InputError(f"The model was trained on {stored.data}, which is not there now. Pass --data.")
-        options = options.model_copy(update={"data": options.test_data, "test_data": None})
-    source = load_source(options, layout)
-    as_trained = options.model_copy(update={k: getattr(stored, k) for k in ("test_fraction", "split_seed", "thin")})
-    try:
-        dataset = assemble(source, as_trained, layout)
-        if fingerprint(dataset) == provenance.fingerprint:
-            return dataset, True
-    except InputError:
-        pass  # Other data need not be fit to split. Any real fault is raised again below.
-    if not given.keys() & {"data", "test_data", "synthetic"}:
+        return _as_other_data(assemble(source, asked, layout, split=False), provenance)
+    spec = _combined(provenance.spec, asked)
+    source = load_source(spec, layout)
+    if dataset := _as_trained(source, spec, layout, provenance):
+        return dataset
+    if not asked.model_fields_set & {"data", "test_data", "synthetic"}:
         raise InputError(
-            f"{stored.data} has changed since the model was trained, so its held-out rows cannot be found. "
+            f"{provenance.spec.data} has changed since the model was trained, so its held-out rows cannot be found. "
             "Restore it, or name it with --data to score the rows that the model did not train on."
         )
-    dataset = assemble(source, options, layout, split=False)
-    if "data" not in given and len(dataset.train):
+    dataset = assemble(source, spec, layout, split=False)
+    if not asked.names_data and len(dataset.train):
         seen = np.flatnonzero(np.isin(dataset.train.hashes(), provenance.train_hashes))
         dataset = replace(dataset, train=dataset.train.take(seen))
-    return _other_data(dataset, provenance)
+    return _as_other_data(dataset, provenance)
 
 
-def _other_data(dataset: Dataset, provenance: Provenance) -> tuple[Dataset, bool]:
-    same = np.array_equal(np.unique(dataset.train.hashes()), provenance.train_hashes)
-    return without_training_rows(dataset, provenance), same
+def _combined(stored: DataSpec, asked: DataSpec) -> DataSpec:
+    """What the user asks for now, over what the model was trained with."""
+    chosen = {name: getattr(asked, name) for name in asked.model_fields_set}
+    if "group" in chosen:
+        chosen.setdefault("bin", {name: edges for name, edges in stored.bin.items() if name in asked.group})
+    if asked.names_data and os.path.abspath(asked.data) != os.path.abspath(stored.data):
+        stored = stored.replace(**{name: getattr(DataSpec(), name) for name in _PER_FILE})
+    spec = stored.replace(**chosen)
+    if asked.names_data or is_builtin(spec.data) or os.path.exists(spec.data):
+        return spec
+    if "test_data" not in chosen:
+        raise InputError(f"The model was trained on {stored.data}, which is not there now. Pass --data.")
+    return spec.replace(data=spec.test_data, test_data=None)
 
 
-def explained_by_chance(seen: np.ndarray, provenance: Provenance) -> bool:
-    """Whether these rows equal training rows no more often than the held-out rows did."""
-    rate = provenance.duplicate_rate
-    return bool(seen.sum() <= len(seen) * rate + 3 * np.sqrt(len(seen) * rate * (1 - rate)))
+def _as_trained(source: Source, spec: DataSpec, layout: Layout, provenance: Provenance) -> Dataset | None:
+    """The source split as it was in training, if that gives the same rows."""
+    stored = provenance.spec
+    spec = spec.replace(test_fraction=stored.test_fraction, split_seed=stored.split_seed, thin=stored.thin)
+    try:
+        with notices.collect() as warnings:
+            dataset = assemble(source, spec, layout)
+    except InputError:
+        return None  # Other data need not be fit to split. Any real fault is raised again by the caller.
+    if fingerprint(dataset) != provenance.fingerprint:
+        return None
+    notices.repeat(warnings)
+    return dataset
 
 
-def without_training_rows(dataset: Dataset, provenance: Provenance) -> Dataset:
-    """Leave out test rows that the model trained on, unless chance duplicates explain them."""
+def _as_other_data(dataset: Dataset, provenance: Provenance) -> Dataset:
+    if not np.array_equal(np.unique(dataset.train.hashes()), provenance.train_hashes):
+        dataset = replace(dataset, train=dataset.train.take(np.arange(0)))  # A twin of other rows is no twin.
     seen = np.isin(dataset.test.hashes(), provenance.train_hashes)
-    count = int(seen.sum())
-    if not count:
+    if not seen.any():
         return dataset
-    if explained_by_chance(seen, provenance):
-        return dataset.warn(f"{count:,} test rows equal a training row, no more than in the held-out split.")
+    if not beyond_chance(seen, provenance.duplicate_rate):
+        notices.warn("chance-duplicates", rows=seen.sum())
+        return dataset
     if seen.all():
         raise InputError("The model was trained on every one of these rows. Pass data that it has not seen.")
-    dataset = replace(dataset, test=dataset.test.take(np.flatnonzero(~seen)))
-    return dataset.warn(f"{count:,} of {len(seen):,} rows were left out, because the model was trained on them.")
+    notices.warn("training-rows-left-out", rows=seen.sum(), total=len(seen))
+    return replace(dataset, test=dataset.test.take(np.flatnonzero(~seen)))

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from dpaudit.config import DataOptions
 from dpaudit.data.arrays import read_npz
 from dpaudit.data.builtin import BUILTIN
 from dpaudit.data.cifar import find_batches, read_cifar
 from dpaudit.data.dataset import Layout, Source
 from dpaudit.data.idx import find_idx, read_idx
 from dpaudit.data.image_folder import read_image_folder
+from dpaudit.data.kinds import kind_of
+from dpaudit.data.spec import DataSpec
 from dpaudit.data.table_source import read_table_source
 from dpaudit.errors import InputError, suggest
 
@@ -26,18 +27,24 @@ def is_builtin(name: str) -> bool:
     return name in BUILTIN and (name in ("synthetic", "digits") or not Path(name).is_dir())
 
 
-def read_source(name: str, options: DataOptions, layout: Layout | None = None) -> Source:
-    source = BUILTIN[name](options) if is_builtin(name) else _read_path(name, options, layout)
-    if unknown := [group for group in options.group if source.kind != "table" and group not in source.main.groups]:
-        raise InputError(f"{name} has no group {unknown[0]!r}. Groups come from tables, .npz files or --metadata.")
-    if source.kind != "table" and (options.drop or options.categorical):
-        raise InputError(f"--drop and --categorical apply to tables, and {name} is not one. Leave them out.")
-    if options.label and is_builtin(name):
-        raise InputError(f"--label applies to tables, and the data is {name}. Name your table with --data.")
+def read_source(name: str, spec: DataSpec, layout: Layout | None = None) -> Source:
+    """The built-in data set, file or folder called `name`. A folder's images are fitted to `layout`."""
+    source = BUILTIN[name](spec) if is_builtin(name) else _read_path(name, spec, layout)
+    if not kind_of(source).has_columns:
+        _refuse_column_options(name, source, spec)
     return source
 
 
-def _read_path(name: str, options: DataOptions, layout: Layout | None) -> Source:
+def _refuse_column_options(name: str, source: Source, spec: DataSpec) -> None:
+    if unknown := [group for group in spec.group if group not in source.main.groups]:
+        raise InputError(f"{name} has no group {unknown[0]!r}. Groups come from tables, .npz files or --metadata.")
+    if spec.drop or spec.categorical:
+        raise InputError(f"--drop and --categorical apply to tables, and {name} is not one. Leave them out.")
+    if spec.label and is_builtin(name):
+        raise InputError(f"--label applies to tables, and the data is {name}. Name your table with --data.")
+
+
+def _read_path(name: str, spec: DataSpec, layout: Layout | None) -> Source:
     path = Path(name)
     if name != "-" and not path.exists():
         hint = suggest(name, BUILTIN) if path.name == name and not path.suffix else "Check the path."
@@ -47,9 +54,10 @@ def _read_path(name: str, options: DataOptions, layout: Layout | None) -> Source
     try:
         for applies, read in READERS:
             if applies(path):
-                return read(path, options)
+                return read(path, spec)
         if path.is_dir():
-            return read_image_folder(path, options, layout.shape if layout and layout.kind == "image" else None)
+            shape = layout.shape if layout and kind_of(layout).is_picture else None
+            return read_image_folder(path, spec, shape)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or name}: {error.strerror}. Check its permissions.") from None
-    return read_table_source(name, options)
+    return read_table_source(name, spec)

@@ -1,7 +1,7 @@
 """A table of text, and finding and typing its columns."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -20,19 +20,21 @@ def header_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """Named columns of text."""
+
     name: str
     columns: dict[str, Column]
     lines: np.ndarray  # Each row's line in the file, for messages.
     decimal: str | None = None  # The decimal mark, if it is known for certain.
     separator: str | None = None
-    notes: list[str] = field(default_factory=list, compare=False)
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def take(self, rows: np.ndarray) -> "Table":
+        """These rows only."""
         columns = {name: column.take(rows) for name, column in self.columns.items()}
-        return Table(self.name, columns, self.lines[rows], self.decimal, self.separator, self.notes)
+        return Table(self.name, columns, self.lines[rows], self.decimal, self.separator)
 
     def find(self, wanted: str, role: str) -> str:
         """The header that `wanted` means. `role` is what asked for it, such as --label."""

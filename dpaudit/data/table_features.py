@@ -4,12 +4,13 @@ import re
 
 import numpy as np
 
-from dpaudit.config import DataOptions
+from dpaudit import notices
 from dpaudit.data import numbers
 from dpaudit.data.column import MISSING, Column, name_key, tidy
 from dpaudit.data.dataset import Feature
+from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
-from dpaudit.errors import InputError, listing
+from dpaudit.errors import InputError
 
 MAX_CATEGORIES = 1000
 MAX_FEATURES = 50_000
@@ -17,14 +18,12 @@ _ID_NAME = re.compile(r"(?i:(^|[\s_.-])(id|index|key|uuid|row|no|number)$|^unnam
 _MEND = "Correct it, leave it blank, or pass the column to --categorical or --drop."
 
 
-def fit_features(
-    table: Table, options: DataOptions, excluded: set[str], notes: list[str]
-) -> tuple[list[Feature], list[str]]:
+def fit_features(table: Table, spec: DataSpec, excluded: set[str]) -> tuple[list[Feature], list[str]]:
     """The features of these training rows, and the columns for which the rows had to be consulted."""
-    ranges = {table.find(name, "`ranges`"): span for name, span in options.ranges.items()}
-    declared = {table.find(name, "`categories`"): names for name, names in options.categories.items()}
-    forced = {table.find(name, "--categorical") for name in options.categorical}
-    excluded = excluded | {table.find(name, "--drop") for name in options.drop}
+    ranges = {table.find(name, "`ranges`"): span for name, span in spec.ranges.items()}
+    declared = {table.find(name, "`categories`"): names for name, names in spec.categories.items()}
+    forced = {table.find(name, "--categorical") for name in spec.categorical}
+    excluded = excluded | {table.find(name, "--drop") for name in spec.drop}
     features, derived = [], []
     # Sorted, so that the order of a file's columns changes nothing.
     for name in sorted(set(table.columns) - excluded, key=lambda name: (name.casefold(), name)):
@@ -37,7 +36,7 @@ def fit_features(
             features.append(Feature(name=name, categories=declared[name]))
         else:
             derived.append(name)
-            feature = _infer(table, name, name in forced, options.keep_case, notes)
+            feature = _infer(table, name, name in forced, spec.keep_case)
             features += [feature] if feature else []
     if not features:
         raise InputError(f"{table.name} has no usable column besides the label. Check --drop and the header.")
@@ -47,17 +46,17 @@ def fit_features(
     return features, derived
 
 
-def _infer(table: Table, name: str, categorical: bool, keep_case: bool, notes: list[str]) -> Feature | None:
+def _infer(table: Table, name: str, categorical: bool, keep_case: bool) -> Feature | None:
     if not categorical:
         values, is_text = table.parse(name)
         known = values[~np.isnan(values)]
         if len(known) > 4 * is_text.sum():
             table.numbers(name, _MEND)  # Mostly numbers: stray text is an error, not a new category.
-            return _numeric(name, known, notes)
+            return _numeric(name, known)
         if not is_text.any():
-            notes.append(f"Column {name!r} is empty and was left out.")
+            notices.warn("column-empty", column=name)
             return None
-    column = tidy(table.columns[name], f"column {name!r}", keep_case, notes)
+    column = tidy(table.columns[name], f"column {name!r}", keep_case)
     categories = [category for category in column.present() if category != MISSING]
     if categorical and len(categories) > MAX_CATEGORIES:
         raise InputError(
@@ -65,34 +64,28 @@ def _infer(table: Table, name: str, categorical: bool, keep_case: bool, notes: l
             "Merge rare ones, or declare the ones to keep under `categories`."
         )
     if not categorical and len(categories) > min(MAX_CATEGORIES, max(20, len(column) / 2)):
-        notes.append(
-            f"Column {name!r} looks like an identifier, a date or free text ({len(categories):,} distinct values) "
-            "and was left out. --categorical keeps it; --drop silences this."
-        )
+        notices.warn("column-free-text", column=name, distinct=len(categories))
         return None
     if not categorical and any(numbers.parse(category, ".") is not None for category in categories[:1]):
-        notes.append(f"Column {name!r} mixes numbers and text, so it was read as categories.")
+        notices.warn("column-mixed", column=name)
     return Feature(name=name, categories=categories)
 
 
-def _numeric(name: str, known: np.ndarray, notes: list[str]) -> Feature | None:
+def _numeric(name: str, known: np.ndarray) -> Feature | None:
     low, high = float(known.min()), float(known.max())
     all_different = len(known) >= 20 and (known % 1 == 0).all() and len(np.unique(known)) == len(known)
     if all_different and (high - low < 1.5 * len(known) or _ID_NAME.search(name)):
-        notes.append(
-            f"Column {name!r} looks like a row number or identifier and was left out. "
-            "Declaring it under `ranges` keeps it; --drop silences this."
-        )
+        notices.warn("column-identifier", column=name)
         return None
     if max(-low, high) > 1e150:
         raise InputError(f"Column {name!r} holds numbers too large to scale. Rescale it, or pass it to --drop.")
     return Feature(name=name, low=low, high=high, center=float(known.mean()), scale=float(known.std()) or 1.0)
 
 
-def numeric_features(table: Table, excluded: set[str], options: DataOptions) -> list[Feature]:
+def numeric_features(table: Table, excluded: set[str], spec: DataSpec) -> list[Feature]:
     """The columns as they stand, in file order, for a model that dpaudit did not build."""
-    excluded = excluded | {table.find(name, "--drop") for name in options.drop}
-    ranges = {table.find(name, "`ranges`"): span for name, span in options.ranges.items()}
+    excluded = excluded | {table.find(name, "--drop") for name in spec.drop}
+    ranges = {table.find(name, "`ranges`"): span for name, span in spec.ranges.items()}
     features = []
     for name in table.columns:
         if name not in excluded:
@@ -109,16 +102,7 @@ def numeric_features(table: Table, excluded: set[str], options: DataOptions) -> 
     return features
 
 
-def with_ranges(features: list[Feature], x: np.ndarray) -> list[Feature]:
-    """A release leaves out the ranges that came from private rows. Attacks need some, so these rows give them."""
-    lows, highs = np.nan_to_num(np.fmin.reduce(x)), np.nan_to_num(np.fmax.reduce(x))
-    return [
-        each if each.declared or each.categories is not None else each.model_copy(update={"low": low, "high": high})
-        for each, low, high in zip(features, lows.tolist(), highs.tolist(), strict=True)
-    ]
-
-
-def encode(table: Table, features: list[Feature], keep_case: bool, notes: list[str]) -> np.ndarray:
+def encode(table: Table, features: list[Feature], keep_case: bool) -> np.ndarray:
     """One float64 column for each feature. Missing and unseen categories share the last index."""
     x = np.empty((len(table), len(features)))
     for index, feature in enumerate(features):
@@ -132,7 +116,5 @@ def encode(table: Table, features: list[Feature], keep_case: bool, notes: list[s
         x[:, index] = np.where(codes < 0, len(feature.categories), codes)
         unseen = Column(column.codes[codes < 0], column.names).present()
         if unseen := [name.strip() for name in unseen if name_key(name) != MISSING]:
-            notes.append(
-                f"Column {header!r} has values that the model never saw, read as missing: {listing(unseen, 4)}."
-            )
+            notices.warn("values-unseen", column=header, values=unseen)
     return x

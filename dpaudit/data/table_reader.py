@@ -1,6 +1,7 @@
 """Reading a table from text, .xlsx or Parquet, as people really save them."""
 
 import io
+import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,54 +9,72 @@ from itertools import chain, count, islice
 
 import numpy as np
 
-from dpaudit.config import ColumnOptions
+from dpaudit import notices
 from dpaudit.data import numbers
-from dpaudit.data.column import Column
+from dpaudit.data.column import Column, name_key
 from dpaudit.data.delimited import split_rows
+from dpaudit.data.spec import TableSpec
 from dpaudit.data.table import Table, header_key
 from dpaudit.errors import InputError, brief, listing, suggest
-from dpaudit.files import MAX_UNPACKED_BYTES, decode_text, read_bytes
+from dpaudit.files import MAX_UNPACKED_BYTES, read_bytes
+from dpaudit.text import decode_text
 
 Rows = Iterator[tuple[int, list[str]]]
 _HEAD = 60
 _TOTALS = {"total", "totals", "grand total", "sum", "subtotal"}
 
 
-def read_table(path: str, options: ColumnOptions, wanted: Sequence[str] = (), only_wanted: bool = False) -> Table:
+def read_table(path: str, spec: TableSpec, wanted: Sequence[str] = (), only_wanted: bool = False) -> Table:
     """Read `path`, whose type is told from its contents. `wanted` headers help to find the header row."""
     name = "standard input" if path == "-" else path
     content = read_bytes(path)
-    notes: list[str] = []
-    separator, decimal = None, options.decimal
+    separator, decimal, is_guess = None, spec.decimal, False
     if content.startswith(b"PAR1"):
         return _read_parquet(content, name, wanted if only_wanted else ())
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{name} is an old .xls or a locked workbook. Save it as .xlsx or CSV.")
     if content.startswith(b"PK\x03\x04"):
-        rows, decimal = _sheet_rows(content, name, options.sheet), decimal or "."
+        rows, decimal = _sheet_rows(content, name, spec.sheet), decimal or "."
     else:
-        text, note = decode_text(content, name, options.encoding)
-        rows, separator = split_rows(text, name, options.separator)
-        notes += [note] if note else []
+        text, is_guess = decode_text(content, name, spec.encoding)
+        rows, separator = split_rows(text, name, spec.separator)
         del text
     del content
-    header, body = _find_header(rows, name, wanted, notes)
+    header, body = _find_header(rows, name, wanted)
     keys = {header_key(column) for column in wanted}
     keep = [i for i, title in enumerate(header) if not only_wanted or header_key(title) in keys]
     if only_wanted and not keys <= {header_key(title) for title in header}:
         keep = list(range(len(header)))  # So that the error can list the columns that do exist.
-    columns, lines = _collect(_whole_rows(body, header, name, notes), keep)
+    columns, lines = _collect(_whole_rows(body, header, name), keep)
     if not len(lines):
         raise InputError(f"{name} has a header but no rows. Check the export.")
-    named = _name_columns([header[i] for i in keep], columns, name, notes)
-    return Table(name, named, lines, decimal, separator, notes)
+    named = _name_columns([header[i] for i in keep], columns, name)
+    if is_guess:
+        _refuse_garbled_merges(named, name)
+    return Table(name, named, lines, decimal, separator)
+
+
+def _refuse_garbled_merges(columns: dict[str, Column], name: str) -> None:
+    """Under a wrong guess at the encoding, two names can look like two spellings of one.
+
+    A Western word has plain letters side by side, which a garbled name in another script does not.
+    """
+    for title, column in columns.items():
+        first_spelling: dict[str, str] = {}
+        for spelling in (text.strip(" ") for text in column.names if not text.isascii()):
+            other = first_spelling.setdefault(name_key(spelling), spelling)
+            if other != spelling and not re.search("[A-Za-z]{2}|[0-9]{2}", spelling):
+                raise InputError(
+                    f"{name} is not UTF-8, and in the encoding guessed for it, {other!r} and {spelling!r} in column "
+                    f"{title!r} would count as one name. Pass --encoding, such as shift_jis or cp1252."
+                )
 
 
 def _filled(row: list[str]) -> int:
     return sum(1 for cell in row if cell.strip())
 
 
-def _find_header(rows: Rows, name: str, wanted: Sequence[str], notes: list[str]) -> tuple[list[str], Rows]:
+def _find_header(rows: Rows, name: str, wanted: Sequence[str]) -> tuple[list[str], Rows]:
     head = list(islice((entry for entry in rows if _filled(entry[1])), _HEAD))
     if not head:
         raise InputError(f"{name} is empty. Check the export.")
@@ -71,11 +90,11 @@ def _find_header(rows: Rows, name: str, wanted: Sequence[str], notes: list[str])
     if not named[start] and all(numbers.parse(cell, ".") is not None for cell in header):
         raise InputError(f"{name} has no header: line {head[start][0]} holds numbers. Add a row of column names.")
     if start:
-        notes.append(f"Skipped {start} title row(s) above the header on line {head[start][0]} of {name}.")
+        notices.warn("title-rows", rows=start, line=head[start][0], file=name)
     return header, chain(head[start + 1 :], rows)
 
 
-def _whole_rows(rows: Rows, header: list[str], name: str, notes: list[str]) -> Rows:
+def _whole_rows(rows: Rows, header: list[str], name: str) -> Rows:
     """The data rows, padded or trimmed to the header's width wherever that loses nothing."""
     width = len(header)
     named = max(i for i, title in enumerate(header) if title) + 1
@@ -101,7 +120,7 @@ def _whole_rows(rows: Rows, header: list[str], name: str, notes: list[str]) -> R
             row = row[:width] + [""] * (width - len(row))
         yield line, row
     if skipped:
-        notes.append(f"Skipped notes, totals or repeated headers in {name}, on line(s) {listing(skipped)}.")
+        notices.warn("rows-skipped", file=name, lines=skipped)
 
 
 def _collect(rows: Rows, keep: list[int]) -> tuple[list[Column], np.ndarray]:
@@ -119,7 +138,7 @@ def _collect(rows: Rows, keep: list[int]) -> tuple[list[Column], np.ndarray]:
     return columns, np.concatenate(lines)
 
 
-def _name_columns(header: list[str], columns: list[Column], name: str, notes: list[str]) -> dict[str, Column]:
+def _name_columns(header: list[str], columns: list[Column], name: str) -> dict[str, Column]:
     named: dict[str, Column] = {}
     for position, (title, column) in enumerate(zip(header, columns, strict=True), 1):
         if title in named:
@@ -127,7 +146,7 @@ def _name_columns(header: list[str], columns: list[Column], name: str, notes: li
         if title:
             named[title] = column
         elif any(value.strip() for value in column.names):
-            notes.append(f"Column {position} of {name} has no name and was left out.")
+            notices.warn("column-unnamed", position=position, file=name)
     return named
 
 
@@ -158,7 +177,7 @@ def _read_parquet(content: bytes, name: str, only: Sequence[str]) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    notes, columns = [], {}
+    columns = {}
     try:
         file = pq.ParquetFile(pa.BufferReader(content))
         header = file.schema_arrow.names
@@ -172,7 +191,7 @@ def _read_parquet(content: bytes, name: str, only: Sequence[str]) -> Table:
         table = file.read(header)
         for title, values in zip(table.column_names, table.columns, strict=True):
             if pa.types.is_nested(values.type) or title.startswith("__index_level_"):
-                notes.append(f"Column {title!r} of {name} holds an index or nested values and was left out.")
+                notices.warn("column-nested", column=title, file=name)
                 continue
             encoded = values.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
             columns[title.strip()] = Column(encoded.indices.to_numpy(), tuple(encoded.dictionary.to_pylist()))
@@ -180,4 +199,4 @@ def _read_parquet(content: bytes, name: str, only: Sequence[str]) -> Table:
         raise InputError(f"{name} is not a readable Parquet file ({brief(error)}). Export it again.") from None
     if not table.num_rows:
         raise InputError(f"{name} has no rows. Check the export.")
-    return Table(name, columns, np.arange(1, table.num_rows + 1), ".", None, notes)
+    return Table(name, columns, np.arange(1, table.num_rows + 1), ".", None)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpaudit.config import DataOptions
 from dpaudit.data.dataset import Part, Source
+from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 
 
@@ -45,6 +45,7 @@ def fit_images(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def pad_images(x: np.ndarray, border: int, noise: bool) -> np.ndarray:
+    """8-bit images inside a border of zeros or of noise."""
     n, channels, height, width = x.shape
     padded = np.zeros((n, channels, height + 2 * border, width + 2 * border), np.uint8)
     for image, out in zip(x, padded, strict=True) if noise else ():
@@ -54,11 +55,13 @@ def pad_images(x: np.ndarray, border: int, noise: bool) -> np.ndarray:
     return padded
 
 
-def pad_source(source: Source, options: DataOptions) -> Source:
+def pad_source(source: Source, spec: DataSpec) -> Source:
+    """Both splits, with the border that `spec` asks for."""
+
     def padded(part: Part) -> Part:
         x = part.features
         if not isinstance(x, np.ndarray) or x.ndim != 4 or x.dtype != np.uint8:
             raise InputError("--pad applies to 8-bit images only. Leave it out.")
-        return replace(part, features=pad_images(x, options.pad, options.pad_with == "noise"))
+        return replace(part, features=pad_images(x, spec.pad, spec.pad_with == "noise"))
 
     return replace(source, main=padded(source.main), test=source.test and padded(source.test))

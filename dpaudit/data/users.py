@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpaudit.config import DataOptions
+from dpaudit import notices
 from dpaudit.data.column import Column, concatenate
 from dpaudit.data.dataset import Part, Source
+from dpaudit.data.spec import DataSpec
 from dpaudit.data.splits import stratified_split
-from dpaudit.errors import InputError, listing
+from dpaudit.errors import InputError
 
 
 def deal(part: Part, classes: list[str], users: int, each: int, seed: list[int]) -> Part:
@@ -20,43 +21,42 @@ def deal(part: Part, classes: list[str], users: int, each: int, seed: list[int])
     for turn in range(-(-len(classes) // users)):
         order[np.arange(users), (np.arange(users) + turn * users) % len(classes)] = -1
     hands = order.argsort(1)[:, :each]
-    labels, owner, rng = part.labels.lookup(classes, True), np.zeros(len(part), np.int32), np.random.default_rng(seed)
+    labels = part.labels.lookup(classes, keep_case=True)
+    owner = np.zeros(len(part), np.int32)
+    rng = np.random.default_rng(seed)
     for label in range(len(classes)):
         rows = rng.permutation(np.flatnonzero(labels == label))
         owner[rows] = np.resize(rng.permutation(np.flatnonzero((hands == label).any(1))), len(rows))
     return replace(part, users=Column(owner, tuple(map(str, range(users)))))
 
 
-def split_users(source: Source, options: DataOptions, split: bool, notes: list[str]) -> tuple[Part, Part]:
+def split_users(source: Source, spec: DataSpec, split: bool) -> tuple[Part, Part]:
     """A shared model is tested on users that it never saw. Personal heads need each user on both sides."""
     main, test = source.main, source.test
-    if options.simulate_users:
-        if options.simulate_users > len(main):
+    if spec.simulate_users:
+        if spec.simulate_users > len(main):
             raise InputError(f"--simulate-users is above the {len(main):,} rows there are. Lower it.")
         classes = list(concatenate([main.labels, *([test.labels] if test else [])]).names)
-        arguments = (classes, options.simulate_users, options.classes_per_user)
-        main = deal(main, *arguments, [options.split_seed, 20])
-        test = test and deal(test, *arguments, [options.split_seed, 21])
+        arguments = (classes, spec.simulate_users, spec.classes_per_user)
+        main = deal(main, *arguments, [spec.split_seed, 20])
+        test = test and deal(test, *arguments, [spec.split_seed, 21])
     if main.users is None:
-        raise InputError(f"{options.data} has no user column {options.user!r}. For images, use --simulate-users.")
+        raise InputError(f"{spec.data} has no user column {spec.user!r}. For images, use --simulate-users.")
     if test is None and not split:
-        return main.take(np.arange(0)), main
-    if test is None and options.personal_heads:
-        kept, held = stratified_split(main.users.codes, options.test_fraction, options.split_seed)
+        return main.emptied(), main
+    if test is None and spec.personal_heads:
+        kept, held = stratified_split(main.users.codes, spec.test_fraction, spec.split_seed)
         return main.take(kept), main.take(held)
     if test is None:
-        _, held = stratified_split(np.zeros(len(main.users.names), int), options.test_fraction, options.split_seed)
+        _, held = stratified_split(np.zeros(len(main.users.names), int), spec.test_fraction, spec.split_seed)
         is_held = np.isin(main.users.codes, held)
         return main.take(np.flatnonzero(~is_held)), main.take(np.flatnonzero(is_held))
     assert test.users is not None
     users = test.users
     known = users.lookup(main.users.present()) >= 0
-    if options.personal_heads and not known.all():
-        notes.append(f"{(~known).sum():,} test rows were left out: their users have no training rows, and so no head.")
+    if spec.personal_heads and not known.all():
+        notices.warn("users-without-head", rows=(~known).sum())
         test = test.take(np.flatnonzero(known))
-    elif known.any() and not options.personal_heads and not options.simulate_users:
-        notes.append(
-            f"These users are in both the training and the test rows, which flatters accuracy on new users: "
-            f"{listing(users.take(known).present(), 3)}."
-        )
+    elif known.any() and not spec.personal_heads and not spec.simulate_users:
+        notices.warn("users-in-both-splits", users=users.take(known).present())
     return main, test

@@ -1,46 +1,60 @@
 """The per-example table that every audit reads."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from dpaudit.data.column import Column
-from dpaudit.data.dataset import Rows
+
+
+class Scored(NamedTuple):
+    """What logits say of each record."""
+
+    prediction: np.ndarray
+    loss: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, logits: np.ndarray, label: np.ndarray) -> "Scored":
+        """The loss is computed so that it keeps its precision when it is tiny."""
+        rows = np.arange(len(label))
+        others = logits.astype(float)
+        own = others[rows, label]
+        others[rows, label] = -np.inf
+        loss = np.logaddexp(0, special.logsumexp(others, axis=1) - own)
+        return cls(logits.argmax(1), loss, special.softmax(logits, axis=1).astype(np.float32))
 
 
 @dataclass(frozen=True)
 class Examples:
+    """One row for each test record. `label` and `prediction` index `classes`."""
+
     classes: list[str]
     label: np.ndarray
     groups: dict[str, Column]
     prediction: np.ndarray
     loss: np.ndarray | None = None
-    margin: np.ndarray | None = None  # The true class's logit minus the best other one.
-    baseline_correct: np.ndarray | None = None
+    scores: np.ndarray | None = None  # (rows, classes): the probability that the model gives each class.
     users: Column | None = None
-
-    @classmethod
-    def from_logits(cls, logits: np.ndarray, rows: Rows, classes: list[str]) -> "Examples":
-        others = logits.astype(float)
-        index = np.arange(len(rows))
-        own = others[index, rows.y]
-        others[index, rows.y] = -np.inf
-        loss = np.logaddexp(0, special.logsumexp(others, axis=1) - own)
-        return cls(classes, rows.y, rows.groups, logits.argmax(1), loss, own - others.max(1))
-
-    @classmethod
-    def join(cls, parts: list["Examples"], rows: Rows) -> "Examples":
-        columns = [np.concatenate([getattr(p, name) for p in parts]) for name in ("prediction", "loss", "margin")]
-        return cls(parts[0].classes, rows.y, rows.groups, columns[0], columns[1], columns[2], users=rows.users)
+    baseline: "Examples | None" = None  # A non-private model's table on the same rows.
 
     def __len__(self) -> int:
         return len(self.label)
 
     @property
     def correct(self) -> np.ndarray:
+        """Whether each prediction is right."""
         return self.prediction == self.label
 
+    @property
+    def confidence(self) -> np.ndarray:
+        """ln(p / (1 - p)) for the true class. It comes from the loss, which stays precise when p is near 1."""
+        assert self.loss is not None
+        loss = np.maximum(self.loss, 1e-300)
+        return -loss - np.log(-np.expm1(-loss))
+
     def beside(self, baseline: "Examples | None") -> "Examples":
-        """This table with a baseline's results on the same rows, from which the cost of privacy follows."""
-        return self if baseline is None else replace(self, baseline_correct=baseline.correct)
+        """This table with a baseline's on the same rows, from which the cost of privacy follows."""
+        return replace(self, baseline=baseline)

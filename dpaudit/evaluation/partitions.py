@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit import notices
 from dpaudit.data.column import Column
 from dpaudit.data.groups import MAX_GROUPS
+from dpaudit.evaluation.examples import Examples
 
 MAX_CELLS = 20_000
 
@@ -19,58 +21,70 @@ class Partition:
     codes: np.ndarray
     keys: list[dict[str, Any]]
 
+    @classmethod
+    def whole(cls, rows: int) -> "Partition":
+        """One slice that holds every row."""
+        return cls(np.zeros(rows, int), [{}])
+
     def count(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """The rows in each slice, or the sum of their weights."""
         return np.bincount(self.codes, weights, minlength=len(self.keys))
 
     def members(self) -> list[np.ndarray]:
+        """The row indices of each slice."""
         return Column(self.codes, ("",) * len(self.keys)).members()
 
     def names(self) -> list[str]:
+        """Each slice's name, as a table shows it."""
         return [slice_name(key.get("class_name"), key.get("group")) for key in self.keys]
 
 
 def slice_name(class_name: str | None, group: dict[str, str] | None) -> str:
-    return " × ".join([*([] if class_name is None else [class_name]), *(group or {}).values()])
+    """Such as `>50K × Female`."""
+    parts = [] if class_name is None else [class_name]
+    return " × ".join([*parts, *(group or {}).values()])
 
 
 @dataclass(frozen=True)
 class Partitions:
+    """Every partition of one set of rows. The dictionaries are keyed by group column."""
+
     classes: Partition
     groups: dict[str, Partition]
     intersection: Partition | None
     cells: dict[str, Partition]
-    warnings: list[str]
 
     @classmethod
-    def of(cls, label: np.ndarray, classes: list[str], columns: dict[str, Column]) -> "Partitions":
-        warnings: list[str] = []
-        groups = {
-            title: Partition(column.codes, [{"group": {title: name}} for name in column.names])
-            for title, column in columns.items()
-        }
-        cells = {}
-        for title, group in groups.items():
+    def of(cls, label: np.ndarray, classes: list[str], columns: dict[str, Column], cross: bool = True) -> "Partitions":
+        """Without `cross`, the groups of different columns are not intersected."""
+        groups, cells = {}, {}
+        for title, column in columns.items():
+            group = groups[title] = Partition(column.codes, [{"group": {title: name}} for name in column.names])
             if len(classes) * len(group.keys) > MAX_CELLS:
-                warnings.append(f"Class × {title!r} has over {MAX_CELLS:,} cells, the limit, and was left out.")
-            else:
-                keys = [{"class_name": name, **key} for name in classes for key in group.keys]
-                cells[title] = Partition(label * len(group.keys) + group.codes, keys)
+                notices.warn("too-many-cells", column=title, limit=MAX_CELLS)
+                continue
+            keys = [{"class_name": name, **key} for name in classes for key in group.keys]
+            cells[title] = Partition(label * len(group.keys) + group.codes, keys)
         by_class = Partition(label, [{"class_name": name} for name in classes])
-        return cls(by_class, groups, _intersect(columns, warnings), cells, warnings)
+        return cls(by_class, groups, _intersect(columns) if cross else None, cells)
 
     def all_groups(self) -> list[Partition]:
-        return [*self.groups.values(), *([self.intersection] if self.intersection else [])]
+        """Each column's groups, and then their intersections."""
+        groups = list(self.groups.values())
+        return [*groups, self.intersection] if self.intersection else groups
 
 
-def _intersect(columns: dict[str, Column], warnings: list[str]) -> Partition | None:
+def partitions_of(examples: Examples) -> Partitions:
+    """Every partition of a per-example table."""
+    return Partitions.of(examples.label, examples.classes, examples.groups)
+
+
+def _intersect(columns: dict[str, Column]) -> Partition | None:
     if len(columns) < 2:
         return None
     sizes = [len(column.names) for column in columns.values()]
     if math.prod(sizes) > MAX_GROUPS:
-        warnings.append(
-            f"The group columns have {math.prod(sizes):,} combinations, over the limit of {MAX_GROUPS:,}, "
-            "so intersections were left out. Name fewer columns, or bin them."
-        )
+        notices.warn("too-many-intersections", combinations=math.prod(sizes), limit=MAX_GROUPS)
         return None
     codes = np.ravel_multi_index([column.codes for column in columns.values()], sizes)
     keys = [

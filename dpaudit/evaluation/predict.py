@@ -5,7 +5,7 @@ import torch
 
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
-from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.examples import Examples, Scored
 from dpaudit.models.classifier import Classifier
 from dpaudit.models.probing import set_eval
 from dpaudit.training.engines.choice import choose_chunk
@@ -16,26 +16,21 @@ from dpaudit.training.inputs import Inputs
 def predict(model: Classifier, rows: Rows, device: torch.device) -> Examples:
     """Score every row in evaluation mode."""
     set_eval(model.to(device))
+    classes = model.spec.layout.classes
     network, inputs = model.trainable(), Inputs(model, rows, device)
     chunk = choose_chunk(network, inputs.sample()[0])
     owners = model.heads.rows_of(rows.users) if model.heads else None
-    parts = []
+    prediction = np.empty(len(rows), np.int64)
+    loss = np.empty(len(rows))
+    scores = np.empty((len(rows), len(classes)), np.float32)
     for start in range(0, len(rows), chunk):
         indices = np.arange(start, min(start + chunk, len(rows)))
-        scores = network(inputs.get(indices)[0]).cpu()
+        outputs = network(inputs.get(indices)[0]).cpu()
         if model.heads and owners is not None:
-            scores = model.heads.apply_to(scores[:, None], model.heads.weights[owners[indices]])[:, 0]
-        logits = scores.double().numpy()
+            outputs = model.heads.apply_to(outputs[:, None], model.heads.weights[owners[indices]])[:, 0]
+        logits = outputs.double().numpy()
         if not np.isfinite(logits).all():
             row = start + int(np.isfinite(logits).all(1).argmin())
             raise InputError(f"The model returns NaN or infinity for row {row}. Check its weights and input scale.")
-        parts.append(Examples.from_logits(logits, Rows(logits, rows.y[indices]), model.spec.layout.classes))
-    return Examples.join(parts, rows)
-
-
-@torch.no_grad()
-def probabilities(model: Classifier, rows: Rows, device: torch.device) -> np.ndarray:
-    set_eval(model.to(device))
-    network, inputs = model.trainable(), Inputs(model, rows, device)
-    chunks = np.array_split(np.arange(len(rows)), -(-len(rows) // 256))
-    return torch.cat([network(inputs.get(chunk)[0]).float().softmax(1).cpu() for chunk in chunks]).numpy()
+        prediction[indices], loss[indices], scores[indices] = Scored.of(logits, rows.y[indices])
+    return Examples(classes, rows.y, rows.groups, prediction, loss, scores, rows.users)

@@ -41,9 +41,10 @@ def true_positives(inside: np.ndarray, outside: np.ndarray, false_positives: int
     """The members above the lowest threshold that lets no more than so many non-members through. Both are sorted."""
     if false_positives >= len(outside):
         return len(inside)
-    return (
-        0 if false_positives < 0 else len(inside) - int(np.searchsorted(inside, outside[-1 - false_positives], "right"))
-    )
+    if false_positives < 0:
+        return 0
+    threshold = outside[-1 - false_positives]
+    return len(inside) - int(np.searchsorted(inside, threshold, "right"))
 
 
 def _rate(inside: np.ndarray, outside: np.ndarray, rate: float) -> tuple[float, Interval]:
@@ -55,25 +56,24 @@ def _rate(inside: np.ndarray, outside: np.ndarray, rate: float) -> tuple[float, 
     return true_positives(inside, outside, int(rate * n + 1e-9)) / len(inside), (float(low), float(high))
 
 
-def separation(inside: np.ndarray, outside: np.ndarray, **key: object) -> Separation:
+def separation(inside: np.ndarray, outside: np.ndarray) -> Separation:
+    """How well the members' scores, `inside`, stand out from the non-members'."""
     inside, outside = np.sort(inside), np.sort(outside)
-    enough = min(len(inside), len(outside)) >= 2
-    auc, ci = _auc(inside, outside) if enough else (None, None)
-    rates = {
-        str(rate): _rate(inside, outside, rate) if enough and rate * len(outside) >= 1 else (None, None)
-        for rate in RATES
-    }
-    fields: dict[str, object] = {
-        "members": len(inside),
-        "non_members": len(outside),
-        "auc": auc,
-        "ci": ci,
-        "tpr_at_fpr": {rate: value for rate, (value, _) in rates.items()},
-        "tpr_ci": {rate: interval for rate, (_, interval) in rates.items()},
-    }
-    if missing := [rate for rate, (value, _) in rates.items() if value is None]:
-        fields["reason"] = f"{len(outside):,} non-members are too few for a false-positive rate of {missing[-1]}"
-    return Separation.model_validate(fields | key)
+    has_enough = min(len(inside), len(outside)) >= 2
+    auc, ci = _auc(inside, outside) if has_enough else (None, None)
+    values: dict[str, float | None] = {}
+    intervals: dict[str, Interval | None] = {}
+    reason = None
+    for rate in RATES:
+        if has_enough and rate * len(outside) >= 1:
+            values[str(rate)], intervals[str(rate)] = _rate(inside, outside, rate)
+        else:
+            values[str(rate)] = intervals[str(rate)] = None
+            reason = f"{len(outside):,} non-members are too few for a false-positive rate of {rate}"
+    found = Separation(
+        members=len(inside), non_members=len(outside), auc=auc, ci=ci, tpr_at_fpr=values, tpr_ci=intervals
+    )
+    return found.with_known(reason=reason)
 
 
 def roc_curve(inside: np.ndarray, outside: np.ndarray) -> list[Interval]:

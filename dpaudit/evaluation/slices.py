@@ -1,12 +1,13 @@
-"""The one slicing routine: counts, accuracy, loss and the cost of privacy, each with its interval."""
+"""Slices as results report them: counts, accuracy, loss and the cost of privacy, each with its interval."""
 
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from dpaudit import stats
+from dpaudit.evaluation import metrics
 from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.metrics import Metric, estimate
 from dpaudit.evaluation.partitions import Partition, Partitions, slice_name
 from dpaudit.record import Interval, Record
 
@@ -19,16 +20,30 @@ class Keyed(Record):
 
     @property
     def name(self) -> str:
+        """A name for a table whose header says what it names."""
         return slice_name(self.class_name, self.group)
 
     @property
     def title(self) -> str:
         """A name that stands alone in a sentence."""
-        parts = [f"{column} = {value}" for column, value in (self.group or {}).items()]
-        return ", ".join(([] if self.class_name is None else [f"class {self.class_name}"]) + parts) or "overall"
+        parts = [] if self.class_name is None else [f"class {self.class_name}"]
+        parts += [f"{column} = {value}" for column, value in (self.group or {}).items()]
+        return ", ".join(parts) or "overall"
+
+    @property
+    def is_intersection(self) -> bool:
+        """Whether it crosses several group columns."""
+        return len(self.group or ()) > 1
+
+    def key(self) -> dict[str, Any]:
+        """The fields that name this slice, for another record about it."""
+        key = {"class_name": self.class_name, "group": self.group}
+        return {name: value for name, value in key.items() if value is not None}
 
 
 class Slice(Keyed):
+    """How the model does on some test rows."""
+
     n: int
     accuracy: float | None
     ci: Interval | None
@@ -53,69 +68,64 @@ class Breakdown(Record):
     by_group: list[Slice]
     by_cell: list[Slice]
 
+    @property
+    def single_groups(self) -> list[Slice]:
+        """The groups of any one column."""
+        return [each for each in self.by_group if not each.is_intersection]
 
-def binary_rates(examples: Examples, positive: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each rate, the rows that count as hits and the rows that count at all."""
-    selected, actual = examples.prediction == positive, examples.label == positive
-    return {
-        "selection_rate": (selected, np.ones_like(selected)),
-        "true_positive_rate": (selected & actual, actual),
-        "false_positive_rate": (selected & ~actual, ~actual),
-    }
+    @property
+    def measured_slices(self) -> list[Slice]:
+        """The classes, single groups and cells that have test rows."""
+        return [each for each in (*self.by_class, *self.single_groups, *self.by_cell) if each.n]
 
 
-def paired_counts(examples: Examples, partition: Partition) -> tuple[np.ndarray, np.ndarray]:
-    """In each slice, the rows that only the baseline gets right, and those that only the model does."""
-    baseline, correct = examples.baseline_correct, examples.correct
-    assert baseline is not None
-    return partition.count(baseline & ~correct), partition.count(correct & ~baseline)
+def _metrics_of(examples: Examples, positive: int | None) -> dict[str, Metric]:
+    """Every metric that this table allows, by its field in a `Slice`."""
+    found = {"accuracy": metrics.accuracy(examples)}
+    if examples.loss is not None:
+        found["loss"] = Metric(examples.loss, "mean")
+    if examples.baseline is not None:
+        found["baseline_accuracy"] = Metric(examples.baseline.correct, "mean")
+        found["privacy_cost"] = metrics.privacy_cost(examples)
+    if positive is not None:
+        found["selection_rate"] = metrics.selection_rate(examples, positive)
+        found["true_positive_rate"] = metrics.true_positive_rate(examples, positive)
+        found["false_positive_rate"] = metrics.false_positive_rate(examples, positive)
+    return found
 
 
 def slices(examples: Examples, partition: Partition, positive: int | None = None) -> list[Slice]:
-    n = partition.count()
-    safe = np.maximum(n, 1)
-    hits = partition.count(examples.correct)
-    columns: dict[str, list[Any]] = {"n": n.tolist(), "loss": [None] * len(n)}
-    reasons = np.where(n == 0, "no test rows", "" if examples.loss is not None else "no loss was computed")
-
-    def put(name: str, values: np.ndarray, defined: np.ndarray) -> None:
-        columns[name] = [value if ok else None for value, ok in zip(values.tolist(), defined, strict=True)]
-
-    put("accuracy", hits / safe, n > 0)
-    put("ci", np.column_stack(stats.proportion_limits(hits, safe)), n > 0)
-    if examples.loss is not None:
-        put("loss", partition.count(examples.loss) / safe, n > 0)
-    if examples.baseline_correct is not None:
-        lost, won = paired_counts(examples, partition)
-        put("baseline_accuracy", (hits + lost - won) / safe, n > 0)
-        put("privacy_cost", (lost - won) / safe, n > 0)
-        put("privacy_cost_ci", np.column_stack(stats.paired_limits(lost, won, safe)), n > 0)
-    if positive is not None:
-        for name, (hit, counted) in binary_rates(examples, positive).items():
-            k, total = partition.count(hit), partition.count(counted)
-            put(name, k / np.maximum(total, 1), total > 0)
-            put(f"{name}_ci", np.column_stack(stats.proportion_limits(k, np.maximum(total, 1))), total > 0)
-            lacking = f"no {'positive' if name == 'true_positive_rate' else 'negative'} test rows"
-            reasons = np.where((total == 0) & (n > 0), np.strings.add(lacking + "; ", reasons), reasons)
-    return [
-        Slice(**key, **{name: values[i] for name, values in columns.items()}, **_reason(reasons[i]))
-        for i, key in enumerate(partition.keys)
-    ]
+    """Every metric in each slice. With the index of a `positive` class, also the rates at which it is predicted."""
+    counts = partition.count().tolist()
+    rows = [key | {"n": n, "loss": None} for key, n in zip(partition.keys, counts, strict=True)]
+    lacking: list[list[str]] = [[] for _ in rows]
+    for name, metric in _metrics_of(examples, positive).items():
+        found = estimate(metric, partition)
+        columns = {name: found.values.tolist()}
+        if metric.form != "mean":
+            columns["ci" if name == "accuracy" else f"{name}_ci"] = np.column_stack(found.limits()).tolist()
+        for index, n in enumerate(found.n.tolist()):
+            rows[index] |= {field: values[index] if n else None for field, values in columns.items()}
+            if not n:
+                lacking[index].append(f"no {metric.rows_needed}")
+    return [_slice(row, reasons) for row, reasons in zip(rows, lacking, strict=True)]
 
 
-def _reason(text: str) -> dict[str, Any]:
-    return {"reason": str(text).removesuffix("; ")} if text else {}
+def _slice(fields: dict[str, Any], reasons: list[str]) -> Slice:
+    if not fields["n"]:
+        reasons = ["no test rows"]
+    elif fields["loss"] is None:
+        reasons = [*reasons, "no loss was computed"]
+    return Slice(**fields, reason="; ".join(reasons)) if reasons else Slice(**fields)
 
 
 def overall(examples: Examples, positive: int | None = None) -> Slice:
-    return slices(examples, Partition(np.zeros(len(examples), int), [{}]), positive)[0]
-
-
-def partitions_of(examples: Examples) -> Partitions:
-    return Partitions.of(examples.label, examples.classes, examples.groups)
+    """Every metric over all rows."""
+    return slices(examples, Partition.whole(len(examples)), positive)[0]
 
 
 def breakdown(examples: Examples, partitions: Partitions, positive: int | None = None) -> Breakdown:
+    """Every metric in every slice."""
     return Breakdown(
         overall=overall(examples, positive),
         by_class=slices(examples, partitions.classes),

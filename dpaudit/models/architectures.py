@@ -34,6 +34,7 @@ class TwoLayerCNN(nn.Module):
 
 
 def linear(shape: Shape, classes: int, width: int | None) -> nn.Module:
+    """Softmax regression on the flat record."""
     layer = nn.Linear(math.prod(shape), classes)
     nn.init.zeros_(layer.weight)  # The loss is convex, so a random start would only be noise.
     nn.init.zeros_(layer.bias)
@@ -49,6 +50,7 @@ def logistic_layer(features: int, classes: int) -> nn.Module:
 
 
 def mlp(shape: Shape, classes: int, width: int | None) -> nn.Module:
+    """Two hidden ReLU layers."""
     width = width or (256 if len(shape) == 3 else 64)
     return nn.Sequential(
         nn.Flatten(),
@@ -109,4 +111,3 @@ ARCHITECTURES: dict[str, Callable[[Shape, int, int | None], nn.Module]] = {
     "deep-cnn": deep_cnn,
     "scatter-linear": linear,  # The scattering transform has no weights, so it is part of the preprocessing.
 }
-DEFAULT_ARCHITECTURE = {"patches": "two-layer-cnn", "image": "cnn", "table": "mlp", "array": "mlp"}

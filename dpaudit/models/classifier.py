@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from dpaudit.data.dataset import Layout
+from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError, suggest
 from dpaudit.models.architectures import ARCHITECTURES, logistic_layer
 from dpaudit.models.backbones import BackboneSpec, backbone_network
@@ -19,6 +20,8 @@ MAX_PARAMETERS = 300_000_000
 
 
 class ModelSpec(Record):
+    """All that is needed to rebuild a model but its weights."""
+
     arch: str
     layout: Layout
     width: int | None = Field(default=None, ge=1, le=10**7)
@@ -37,6 +40,7 @@ class ModelSpec(Record):
 
     @property
     def is_builtin(self) -> bool:
+        """Whether it can be rebuilt without the user's code."""
         return self.arch in ARCHITECTURES or self.backbone is not None
 
 
@@ -59,6 +63,11 @@ class AsLogits(nn.Module):
         return torch.cat([torch.zeros_like(scores), scores], 1) if single else scores
 
 
+def last_layer(net: nn.Module) -> nn.Module:
+    """The last module that has weights of its own."""
+    return [layer for layer in net.modules() if list(layer.parameters(recurse=False))][-1]
+
+
 class Classifier(nn.Module):
     """Maps records in the user's units to one logit a class. Only `net` has weights."""
 
@@ -69,7 +78,7 @@ class Classifier(nn.Module):
         self.heads: PersonalHeads | None = None
         self.frozen = 0  # The leading layers that never train, and so count as preprocessing.
         if spec.head_only:
-            head = [layer for layer in net.modules() if list(layer.parameters(recurse=False))][-1]
+            head = last_layer(net)
             net.requires_grad_(False)
             head.requires_grad_()
             if type(net) is nn.Sequential and head in list(net):
@@ -79,6 +88,7 @@ class Classifier(nn.Module):
         return list(self.net.children()) if self.frozen else [self.net]
 
     def prepare(self, x: Tensor) -> Tensor:
+        """Records through every step that never trains."""
         x = self.steps(x.float().div_(255) if x.dtype == torch.uint8 else x)
         if self.spec.is_builtin and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
@@ -88,6 +98,7 @@ class Classifier(nn.Module):
 
     @property
     def is_costly_to_prepare(self) -> bool:
+        """Whether prepared records are worth keeping."""
         return bool(self.frozen) or any(isinstance(step, Scattering) for step in self.steps)
 
     def digest(self, frozen_only: bool = False) -> str:
@@ -114,7 +125,7 @@ def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn
     """The preprocessing, and the shape of one prepared record before any rearranging."""
     layout = spec.layout
     steps, shape = nn.Sequential(), layout.shape
-    if layout.kind == "table" and not spec.raw_columns:
+    if kind_of(layout).has_columns and not spec.raw_columns:
         encoder = TableEncoder(layout.features)
         steps.append(encoder)
         shape = (encoder.width,)
@@ -151,11 +162,11 @@ def build_classifier(spec: ModelSpec, net: nn.Module | None = None) -> Classifie
 
 def _network(spec: ModelSpec, shape: tuple[int, ...]) -> nn.Module:
     classes = len(spec.layout.classes)
-    net: Any = (
-        backbone_network(spec.backbone, classes)
-        if spec.backbone
-        else ARCHITECTURES[spec.arch](shape, classes, spec.width)
-    )
+    net: Any
+    if spec.backbone:
+        net = backbone_network(spec.backbone, classes)
+    else:
+        net = ARCHITECTURES[spec.arch](shape, classes, spec.width)
     if spec.feature_norm:
         return nn.Sequential(*net[:-1], FixedLength(spec.feature_norm), logistic_layer(net[-1].in_features, classes))
     return net[:-1] if spec.personal else net

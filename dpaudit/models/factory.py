@@ -15,6 +15,7 @@ from dpaudit.errors import InputError, brief, suggest
 
 
 def is_factory(arch: str | None) -> bool:
+    """Whether --arch names the user's code, and no built-in architecture."""
     return arch is not None and (":" in arch or arch.endswith(".py"))
 
 

@@ -56,6 +56,7 @@ class ModelFile:
 
 
 def open_model_file(path: str, trust: bool) -> ModelFile:
+    """Any kind of model file, told by its contents."""
     try:
         with open(path, "rb") as stream:
             head = stream.read(9)

@@ -39,11 +39,14 @@ def fit_heads(features: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 @dataclass(frozen=True)
 class PersonalHeads:
+    """Each user's head, in the order of `users`."""
+
     users: list[str]
     weights: Tensor  # (users, classes, features + 1)
 
     @staticmethod
     def apply_to(features: Tensor, heads: Tensor) -> Tensor:
+        """Logits from (users, rows, features), under each user's own head."""
         return torch.bmm(_head_inputs(features), heads.mT)
 
     def rows_of(self, users: Column | None) -> Tensor:
@@ -58,17 +61,15 @@ class PersonalHeads:
         return torch.from_numpy(index)
 
     def save(self, path: str | Path, body: str) -> None:
+        """Write the heads, tied to the digest of their `body`."""
         notice = "PRIVATE: each head is fitted to one user's rows without noise. Never release this file."
         metadata = {"notice": notice, "users": json.dumps(self.users), "body": body}
         write_atomically(path, safetensors.torch.save({"heads": self.weights.contiguous()}, metadata), private=True)
 
     @classmethod
     def load(cls, path: str, body: str) -> "PersonalHeads":
+        """Read the heads, if they belong to the `body` with this digest."""
         file = open_model_file(path, trust=False)
         if file.extras.get("body") != body or "heads" not in file.weights:
             raise InputError(f"{path} does not hold this model's personal heads. Pass the right file as --heads.")
         return cls(json.loads(file.extras["users"]), file.weights["heads"])
-
-
-def heads_path(checkpoint: str) -> str:
-    return str(Path(checkpoint).with_suffix(".heads.safetensors"))

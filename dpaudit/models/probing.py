@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dpaudit import notices
 from dpaudit.errors import InputError, brief
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 
@@ -44,7 +45,7 @@ def plain_copy(module: nn.Module) -> nn.Module:
 
 
 def wrap_network(
-    net: nn.Module, spec: ModelSpec, x: np.ndarray, outputs: str | None, channels_last: bool, notes: list[str]
+    net: nn.Module, spec: ModelSpec, x: np.ndarray, outputs: str | None, channels_last: bool
 ) -> tuple[Classifier, int]:
     """`net` as a classifier of records like `x`, and the number of classes that it scores."""
     set_eval(net)
@@ -52,7 +53,7 @@ def wrap_network(
     forms = ["last", "last flat", "plain"] if channels_last else ["plain", "flat", "squeezed", "unsqueezed", "last"]
     problems = []
     for form in forms:
-        model = build_classifier(spec.model_copy(update={"input_form": form}), net)
+        model = build_classifier(spec.replace(input_form=form), net)
         prepared = model.prepare(sample)
         try:
             scores = _scores(net, prepared)
@@ -60,13 +61,13 @@ def wrap_network(
             problems.append(f"a batch of shape {tuple(prepared.shape)}: {brief(error)}")
             continue
         if form != "plain":
-            notes.append(f"The model is given inputs of shape {tuple(prepared.shape[1:])}.")
+            notices.warn("input-reshaped", shape=tuple(prepared.shape[1:]))
         if outputs is None and _are_probabilities(net, prepared):
             outputs = "probabilities"
-            notes.append("The model's outputs were recognised as probabilities. --outputs logits overrides that.")
+            notices.warn("outputs-are-probabilities")
         if outputs == "probabilities" and (scores.min() < 0 or scores.max() > 1 + 1e-4):
             raise InputError("The model's outputs leave [0, 1], so they are not probabilities. Leave out --outputs.")
-        spec = model.spec.model_copy(update={"outputs": outputs or "logits"})
+        spec = model.spec.replace(outputs=outputs or "logits")
         return build_classifier(spec, net), max(2, scores.shape[1])
     raise InputError(f"The model does not accept {problems[0]}. Check that --data is what it was built for.")
 

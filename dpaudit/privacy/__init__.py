@@ -1,1 +1,1 @@
-"""The privacy plan, its accounting, and the randomness that it relies on."""
+"""The ledger of what was spent, its accounting, other bounds, and the randomness that they rely on."""

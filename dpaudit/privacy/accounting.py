@@ -5,7 +5,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ import numpy as np
 
 from dpaudit.errors import InputError
 from dpaudit.privacy.gaussian import gaussian_epsilon
-from dpaudit.privacy.plan import AUDIT_CAVEAT, History, Plan, Privacy
+
+# Stretches of training, each as (noise multiplier, sample rate, steps).
+History = tuple[tuple[float, float, int], ...]
 
 # Opacus's own orders stop at 63, which cannot show an ε below 0.1.
 ORDERS = np.array([1.05, 1.1, 1.25, 1.5, 1.75, 2.5, 3.5, 4.5, *range(2, 33), 40, 48, 64, 96, 128, 256, 512, 1024])
@@ -22,6 +24,8 @@ NOISE_RANGE = (0.05, 1e6)
 
 
 class Spent(NamedTuple):
+    """An ε, and the name of the bound that gave it."""
+
     epsilon: float
     accountant: str
 
@@ -94,6 +98,7 @@ def calibrate(target: float, sample_rate: float, steps: int, delta: float, befor
 
 
 def solve_noise(epsilon_of: Callable[[float], float], target: float, guess: float) -> float:
+    """A noise multiplier whose ε is at most `target`, and close to it."""
     z = _solve(lambda z: math.log(max(epsilon_of(z), 1e-12) / target), min(guess, NOISE_RANGE[1]))
     if z is None:
         raise InputError(f"No amount of noise reaches ε = {target:g}. Raise --epsilon or --delta.")
@@ -123,28 +128,9 @@ def _solve(excess: Callable[[float], float], z: float) -> float | None:
     return math.exp(enough[0]) * (1 + 1e-9) if enough else None
 
 
-def account(plan: Plan, caveats: Iterable[str] = ()) -> Privacy:
-    """The privacy record of a run that follows `plan`."""
-    epsilon, accountant = spent(plan.history(), plan.delta)
-    return Privacy(
-        epsilon=epsilon,
-        delta=plan.delta,
-        noise_multiplier=plan.noise_multiplier,
-        max_grad_norm=plan.max_grad_norm,
-        sample_rate=plan.sample_rate,
-        steps=sum(steps for _, _, steps in plan.history()),
-        history=plan.history(),
-        unit=plan.unit,
-        neighbours=f"add or remove one {plan.unit}",
-        batch_size=plan.batch_size,
-        accountant=accountant,
-        caveats=list(dict.fromkeys([AUDIT_CAVEAT, *caveats])),
-    )
-
-
-def running_bound(plan: Plan) -> Callable[[int], float]:
-    """A bound on ε after each step that is cheap enough for a progress bar."""
-    final = spent(plan.history(), plan.delta).epsilon
-    per_step = _step_rdp(*plan.history()[-1][:2])
-    before = sum(_step_rdp(z, q) * steps for z, q, steps in plan.earlier)
-    return lambda step: min(final, rdp_epsilon(before + per_step * step, plan.delta))
+def running_bound(history: History, delta: float) -> Callable[[int], float]:
+    """A bound on ε after each step of the last stretch that is cheap enough for a progress bar."""
+    final = spent(history, delta).epsilon
+    per_step = _step_rdp(*history[-1][:2])
+    before = sum(_step_rdp(z, q) * steps for z, q, steps in history[:-1])
+    return lambda step: min(final, rdp_epsilon(before + per_step * step, delta))

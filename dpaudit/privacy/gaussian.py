@@ -2,10 +2,11 @@
 
 import math
 
-from scipy import optimize, special
+from scipy import special
 
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
+    """The least δ at this ε."""
     first = special.log_ndtr(mu / 2 - epsilon / mu)
     second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)
     return math.exp(first) * -math.expm1(min(second - first, 0.0))
@@ -13,6 +14,8 @@ def gaussian_delta(mu: float, epsilon: float) -> float:
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
     """The least ε at this δ, rounded up."""
+    from scipy import optimize  # Slow to import, and results that only hold an ε do not need it.
+
     if mu == 0 or gaussian_delta(mu, 0.0) <= delta:
         return 0.0
     upper = mu * (mu / 2 - special.ndtri(delta))

@@ -36,6 +36,7 @@ class Descent:
 
 
 def check(run: Descent) -> None:
+    """Refuse a run that no bound covers."""
     if run.convexity > run.smoothness:
         raise InputError("The strong convexity λ cannot exceed the smoothness β. Check both.")
     if run.lr >= 2 / run.smoothness:
@@ -57,7 +58,8 @@ def composition_mu(run: Descent) -> float:
 def bok_mu(run: Descent) -> float:
     """Gaussian DP by shifted interpolation (Bok, Su and Altschuler 2024)."""
     step = min(run.lr * run.convexity, 2 - run.lr * run.smoothness)
-    log_c, mu, batches = math.log1p(-min(step, 1 - 1e-16)), 2 / run.noise_multiplier, run.batches
+    log_c = math.log1p(-min(step, 1 - 1e-16))
+    mu, batches = 2 / run.noise_multiplier, run.batches
 
     def saturation(power: int) -> float:
         return math.tanh(-log_c * power / 2)  # (1 - c^power) / (1 + c^power)
@@ -70,21 +72,16 @@ def bok_mu(run: Descent) -> float:
 
 def ye_shokri_rdp(run: Descent, order: float) -> float:
     """Rényi DP under shuffling and partitioning (Ye and Shokri 2022)."""
-    log_c, batches, half = math.log1p(-run.lr * run.convexity), run.batches, run.batches // 2
+    log_c = math.log1p(-run.lr * run.convexity)
+    batches, half = run.batches, run.batches // 2
     j = np.arange(1, batches + 1)
-    costs = (
-        2
-        * order
-        / run.noise_multiplier**2
-        * np.exp(2 * log_c * (j - 1))
-        * _shortfall(log_c, 2)
-        / _shortfall(log_c, 2 * j)
+    # The cost of a record that is used j steps before the end.
+    fading = np.exp(2 * log_c * (j - 1)) * _shortfall(log_c, 2) / _shortfall(log_c, 2 * j)
+    costs = 2 * order / run.noise_multiplier**2 * fading
+    earlier_epochs = _shortfall(log_c, 2 * (run.epochs - 1) * (batches - half)) / _shortfall(
+        log_c, 2 * (batches - half)
     )
-    earlier = (
-        costs[half - 1]
-        * _shortfall(log_c, 2 * (run.epochs - 1) * (batches - half))
-        / _shortfall(log_c, 2 * (batches - half))
-    )
+    earlier = costs[half - 1] * earlier_epochs
     return float(earlier + (special.logsumexp((order - 1) * costs) - math.log(batches)) / (order - 1))
 
 
@@ -122,4 +119,5 @@ def bounds(run: Descent, delta: float, gaussian_start: bool = False) -> dict[str
 
 
 def least(found: dict[str, float | str]) -> tuple[float, str]:
+    """The least ε among the bounds that apply, and that bound's name."""
     return min((epsilon, name) for name, epsilon in found.items() if not isinstance(epsilon, str))

@@ -4,11 +4,29 @@ These are bounds on KL divergence, for a linearised ReLU network. That is weaker
 """
 
 import math
+from dataclasses import dataclass
 
 SCHEMES = ("lecun", "he", "ntk", "xavier")
 
 
+@dataclass(frozen=True)
+class Langevin:
+    """Full-batch descent on a fully connected network, adding N(0, 2 × lr × σ²) to each weight at each step."""
+
+    width: int
+    depth: int
+    lr: float
+    steps: int
+    sigma: float
+
+    @property
+    def time(self) -> float:
+        """How long the diffusion that it follows runs."""
+        return self.lr * self.steps
+
+
 def layer_variance(scheme: str, fan_in: int, fan_out: int, is_last: bool) -> float:
+    """The variance that a scheme draws a layer's weights with."""
     variances = {
         "lecun": 1 / fan_in,
         "he": 2 / fan_in,

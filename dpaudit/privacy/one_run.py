@@ -18,6 +18,7 @@ def p_value(canaries: int, guesses: int, right: int, epsilon: float, delta: floa
 
 
 def lower_bound(canaries: int, guesses: int, right: int, delta: float, risk: float = 0.05) -> float:
+    """The largest ε that these guesses rule out."""
     low, high = 0.0, 32.0
     for _ in range(30):
         middle = (low + high) / 2
@@ -26,6 +27,8 @@ def lower_bound(canaries: int, guesses: int, right: int, delta: float, risk: flo
 
 
 class Guessed(NamedTuple):
+    """A lower bound on ε, and the guesses behind it."""
+
     epsilon: float
     guesses: int
     right: int

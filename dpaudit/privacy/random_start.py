@@ -12,6 +12,8 @@ from dpaudit.privacy.gaussian import gaussian_delta
 
 
 def random_start_delta(epsilon: float, value: float, start_std: float, clip: float, noise: float) -> float:
+    """δ at this ε, averaged over a start drawn from N(0, start_std²)."""
+
     def integrand(t: float) -> float:
         mu = min(abs(value - start_std * t), clip) / noise
         return stats.norm.pdf(t) * gaussian_delta(mu, epsilon) if mu > 1e-9 else 0.0

@@ -30,6 +30,7 @@ class Randomness:
         return self._other
 
     def permutation(self, records: int) -> np.ndarray:
+        """A secret order of the records."""
         return self._sampling.permutation(records)
 
     def poisson_batch(self, records: int, sample_rate: float) -> np.ndarray:
@@ -41,4 +42,5 @@ class Randomness:
         return self._sampling.choice(records, size, replace=False, shuffle=False)
 
     def fill_normal(self, out: np.ndarray) -> None:
+        """Fill `out` with standard normal noise."""
         self._noise.standard_normal(out=out, dtype=out.dtype)

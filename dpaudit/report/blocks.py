@@ -14,17 +14,23 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u
 
 @dataclass(frozen=True)
 class Heading:
+    """The title of a section."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph."""
+
     text: str
     style: str = "plain"  # Or: strong, quiet, pass, fail, inconclusive.
 
 
 @dataclass(frozen=True)
 class Bullets:
+    """A list."""
+
     items: list[str]
     style: str = "plain"
 
@@ -75,18 +81,22 @@ Block = Heading | Text | Bullets | Table | Plot | PageOnly
 
 
 def on_page(blocks: list[Block]) -> list[Block]:
+    """The blocks of a saved report, with those that a terminal leaves out."""
     return [inner for block in blocks for inner in (on_page(block.blocks) if isinstance(block, PageOnly) else [block])]
 
 
 def printable(text: str) -> str:
+    """The text with its control characters escaped."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def percent(value: float | None) -> str:
+    """A fraction, as in 84.6%."""
     return "–" if value is None else f"{100 * value:.1f}%"
 
 
 def signed_points(value: float | None) -> str:
+    """A difference of fractions, as in +1.2."""
     return "–" if value is None else f"{round(100 * value, 1) + 0:+.1f}"
 
 
@@ -95,7 +105,13 @@ def span(ci: Interval | None, joiner: str = " to ") -> str:
     return "–" if ci is None else joiner.join(f"{round(100 * end, 1) + 0:.1f}" for end in ci)
 
 
+def decimals(value: float | None, places: int) -> str:
+    """A number to so many places."""
+    return "–" if value is None else f"{value:.{places}f}"
+
+
 def number(value: float | None) -> str:
+    """A number to three figures, or whole if it is in the thousands."""
     if value is None:
         return "–"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"

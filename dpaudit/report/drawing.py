@@ -1,23 +1,22 @@
 """Each plot, as a function that draws on matplotlib axes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from dpaudit.audits.rules import single_groups
+from dpaudit.audits.fnr.result import Signal
+from dpaudit.audits.robustness.result import Robustness
+from dpaudit.evaluation.slices import Slice
+from dpaudit.evaluation.worst import large_enough, worst_slice
 from dpaudit.report.blocks import printable
-
-if TYPE_CHECKING:
-    from dpaudit.audits.fnr import Signal
-    from dpaudit.audits.pretrain import AtShift
-    from dpaudit.audits.robustness import Robustness
-    from dpaudit.evaluation.slices import Slice
+from dpaudit.studies.pretrain.result import AtShift
 
 BLUE, RED, GREY = "#1f5fa8", "#c2410c", "#6b7280"
 
 
 def short(name: str) -> str:
+    """A name that fits beside an axis."""
     name = printable(name)
     return name if len(name) <= 28 else name[:27] + "…"
 
@@ -28,7 +27,8 @@ def error_bars(values: Sequence[Any], intervals: Sequence[Any]) -> tuple[np.ndar
     return middle, np.abs(100 * np.array(intervals, float).T - middle)
 
 
-def accuracy_bars(slices: Sequence["Slice"], axes: Any) -> None:
+def accuracy_bars(slices: Sequence[Slice], axes: Any) -> None:
+    """Each slice's accuracy with its interval, beside the baseline's."""
     rows = np.arange(len(slices))
     values, bars = error_bars([each.accuracy for each in slices], [each.ci for each in slices])
     axes.errorbar(values, rows, xerr=bars, fmt="o", color=BLUE, capsize=2, label="model")
@@ -40,14 +40,16 @@ def accuracy_bars(slices: Sequence["Slice"], axes: Any) -> None:
     axes.set(xlabel="Accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
 
 
-def ratio_bars(signals: Sequence["Signal"], axes: Any) -> None:
+def ratio_bars(signals: Sequence[Signal], axes: Any) -> None:
+    """Each slice's effective ratio, with the first marked as the weakest."""
     rows = np.arange(len(signals))
     axes.barh(rows, [each.effective_fnr for each in signals], color=[RED] + [BLUE] * (len(rows) - 1))
     axes.set_yticks(rows, [short(each.name) for each in signals])
     axes.set(xlabel="Effective feature-to-noise ratio", ylim=(len(rows) - 0.5, -0.5))
 
 
-def cost_against_ratio(pairs: Sequence[tuple[float, "Slice"]], axes: Any) -> None:
+def cost_against_ratio(pairs: Sequence[tuple[float, Slice]], axes: Any) -> None:
+    """Each slice's cost of privacy against its effective ratio, naming those that pay most."""
     values, bars = error_bars([each.privacy_cost for _, each in pairs], [each.privacy_cost_ci for _, each in pairs])
     axes.errorbar([ratio for ratio, _ in pairs], values, yerr=bars, fmt="o", color=BLUE, ecolor="#a9bfdc", capsize=2)
     named = sorted(pairs, key=lambda pair: -(pair[1].privacy_cost or 0))[:3]
@@ -68,7 +70,8 @@ def log_axis(axis: Any) -> None:
     axis.set_minor_formatter(lambda x, _: f"{x:g}" if high < 30 * low and f"{x:e}"[0] in "235" else "")
 
 
-def robustness_curves(result: "Robustness", axes: Any) -> None:
+def robustness_curves(result: Robustness, axes: Any) -> None:
+    """Accuracy against the radius, for the model, its baseline and its worst slice."""
     radii = [0.0, *(at.radius for at in result.results)]
     overall = [result.clean, *(at.overall for at in result.results)]
     values, bars = error_bars([each.accuracy for each in overall], [each.ci for each in overall])
@@ -81,15 +84,16 @@ def robustness_curves(result: "Robustness", axes: Any) -> None:
             color=GREY,
             label="baseline",
         )
-    tables = [[*at.by_class, *single_groups(at.by_group), *at.by_cell] for at in result.results]
-    worst = min((i for i, each in enumerate(tables[-1]) if each.ci), key=lambda i: (tables[-1][i].ci or (1, 1))[1])
-    curve = [100 * (table[worst].accuracy or 0) for table in tables]
-    axes.plot(radii[1:], curve, "s-", color=RED, label=f"worst: {short(tables[-1][worst].name)}")
+    worst = worst_slice(large_enough(result.results[-1].measured_slices))
+    at_each_radius = [each for at in result.results for each in at.measured_slices if each.key() == worst.key()]
+    curve = [100 * (each.accuracy or 0) for each in at_each_radius]
+    axes.plot(radii[1:], curve, "s-", color=RED, label=f"worst: {short(worst.name)}")
     axes.set(xlabel=f"Radius ({result.results[0].norm})", ylabel="Accuracy (%)", ylim=(-2, 102))
     axes.legend()
 
 
-def pretrain_curves(results: Sequence["AtShift"], axes: Any) -> None:
+def pretrain_curves(results: Sequence[AtShift], axes: Any) -> None:
+    """Both arms' accuracy against the shift."""
     for name, style, color in (("scratch", "D--", GREY), ("pretrained", "o-", BLUE)):
         arm = [getattr(each, name) for each in results]
         values, bars = error_bars([each.accuracy for each in arm], [each.ci for each in arm])
@@ -101,6 +105,7 @@ def pretrain_curves(results: Sequence["AtShift"], axes: Any) -> None:
 
 
 def estimate_curves(curves: dict[str, list[tuple[float, Any]]], x: str, y: str, scale: float, axes: Any) -> None:
+    """A sweep's means against one setting, a curve for each name."""
     for name, pairs in curves.items():
         if pairs := sorted(pairs, key=lambda pair: pair[0]):
             values, bars = error_bars([e.mean for _, e in pairs], [e.ci or (e.mean, e.mean) for _, e in pairs])
@@ -114,6 +119,7 @@ def estimate_curves(curves: dict[str, list[tuple[float, Any]]], x: str, y: str, 
 
 
 def estimate_bars(names: list[str], estimates: list[Any], axes: Any) -> None:
+    """A sweep's means, a row for each name."""
     rows = [row for row, estimate in enumerate(estimates) if estimate]
     known = [estimates[row] for row in rows]
     if known:
@@ -149,14 +155,17 @@ def _rates(curves: dict[str, Sequence[tuple[float, float]]], axes: Any) -> None:
 
 
 def roc_curves(attacks: Sequence[Any], axes: Any) -> None:
+    """Each membership attack's true against its false positives."""
     _rates({attack.attack: attack.roc for attack in attacks}, axes)
 
 
 def tradeoff_curve(points: Sequence[Any], axes: Any) -> None:
+    """What no attack can exceed."""
     _rates({"upper bound": [(point.fpr, point.tpr) for point in points]}, axes)
 
 
 def series_curves(series: Any, axes: Any) -> None:
+    """A budget's figures against their variable."""
     for name, values in series.values.items():
         axes.plot(series.points, values, "o-", label=name)
     for axis, least in ((axes.xaxis, min(series.points)), (axes.yaxis, min(map(min, series.values.values())))):
@@ -167,6 +176,7 @@ def series_curves(series: Any, axes: Any) -> None:
 
 
 def two_vectors(record: Sequence[float], query: Sequence[float], axes: Any) -> None:
+    """A record beside its most revealing query, where they are not pictures."""
     axes.plot(record, "o", color=BLUE, fillstyle="none", label="record")
     axes.plot(query, ".", color=RED, label="query")
     axes.set(xlabel="Encoded feature", ylabel="Value")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from dpaudit.audits.results import Result
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
 from dpaudit.report.machine import render_csv, render_json, render_junit
 from dpaudit.report.pages import render_html, render_markdown
 from dpaudit.report.pictures import render_picture
+from dpaudit.results import Result
 
 FORMATS: dict[str, Callable[[Result], str | bytes]] = {
     ".json": render_json,
@@ -23,12 +23,14 @@ FORMATS: dict[str, Callable[[Result], str | bytes]] = {
 
 
 def check_formats(paths: Iterable[str | Path]) -> None:
+    """Refuse a report whose extension names no format."""
     for path in paths:
         if Path(path).suffix.lower() not in FORMATS:
             raise InputError(f"--report {path} has no known extension. Use one of {', '.join(FORMATS)}.")
 
 
 def write_report(result: Result, path: str | Path) -> None:
+    """Write the whole report, or leave any old file untouched."""
     check_formats([path])
     content = FORMATS[Path(path).suffix.lower()](result)
     write_atomically(path, content.encode(errors="replace") if isinstance(content, str) else content)

@@ -8,21 +8,23 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from dpaudit.audits.results import Result
 from dpaudit.report.blocks import printable
 from dpaudit.report.views.common import check_note
+from dpaudit.results import Result
 
-_NOT_FIGURES = {"schema_version", "command", "warnings", "setup"}
+_NOT_FIGURES = {"schema_version", "command", "warnings", "notices", "setup"}
 _CONTEXT = ("norm", "radius", "shift", "name", "settings")
 
 
 def render_json(result: Result) -> str:
+    """The whole result, as strict JSON."""
     return json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n"
 
 
 def render_csv(result: Result) -> str:
     """One row for each slice, gap or check. `section` is its place in the JSON."""
     figures = {key: value for key, value in result.to_dict().items() if key not in _NOT_FIGURES}
+    del figures["privacy"]["notices"]  # Its caveats say the same.
     rows = list(_rows(figures, "", {}))
     first = [key for key in ("section", *_CONTEXT, "class", "group") if any(key in row for row in rows)]
     text = io.StringIO()

@@ -3,12 +3,12 @@
 import base64
 import re
 
-from dpaudit import __version__
-from dpaudit.audits.results import Result
 from dpaudit.report import views
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page, printable
 from dpaudit.report.pictures import render_plots
 from dpaudit.report.views.common import gate_blocks, privacy_blocks, verdict_text
+from dpaudit.results import Result
+from dpaudit.version import __version__
 
 _GUIDE = (
     "A smaller ε means stronger privacy: it bounds how much any one training record can change what is released. "
@@ -20,8 +20,10 @@ _GUIDE = (
 def page_blocks(result: Result) -> list[Block]:
     """A page is read from the top, so the verdict and findings come first."""
     body = on_page(views.body(result))
-    lead = 2 if result.command == "audit" else 0
-    blocks: list[Block] = [*filter(None, [verdict_text(result)]), *body[:lead], *gate_blocks(result, False)]
+    lead = 2 if result.command == "audit" else 0  # The findings and their heading.
+    verdict = verdict_text(result)
+    blocks: list[Block] = [verdict] if verdict else []
+    blocks += [*body[:lead], *gate_blocks(result, with_verdict=False)]
     blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
     if result.warnings:
         blocks += [Heading("Warnings"), Bullets(result.warnings)]
@@ -36,6 +38,7 @@ def _escape(text: str) -> str:
 
 
 def render_markdown(result: Result) -> str:
+    """The page without its plots."""
     parts = [f"# {views.title(result)}"]
     for block in page_blocks(result):
         if isinstance(block, Heading):
@@ -45,16 +48,24 @@ def render_markdown(result: Result) -> str:
         elif isinstance(block, Bullets) and block.items:
             parts.append("\n".join(f"- {_escape(item)}" for item in block.items))
         elif isinstance(block, Table):
-            rows, note = block.shown(30)
-            lines = [[_escape(header) for header in block.headers]]
-            lines.append([":--" if i < block.labels else "--:" for i in range(len(block.headers))])
-            for cells, marked in rows:
-                lines.append([_escape(cells[0]) + f" **({block.mark})**" * marked, *map(_escape, cells[1:])])
-            parts += ["\n".join(f"| {' | '.join(line)} |" for line in lines), *filter(None, [note])]
+            parts += _markdown_table(block)
     return "\n\n".join(parts) + "\n"
 
 
+def _markdown_table(table: Table) -> list[str]:
+    rows, note = table.shown(30)
+    lines = [[_escape(header) for header in table.headers]]
+    lines.append([":--" if column < table.labels else "--:" for column in range(len(table.headers))])
+    for cells, is_marked in rows:
+        lines.append([_escape(cell) for cell in cells])
+        if is_marked:
+            lines[-1][0] += f" **({table.mark})**"
+    text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return [text, note] if note else [text]
+
+
 def render_html(result: Result) -> str:
+    """The page as one file, with its plots inside it."""
     import jinja2
 
     def picture(plot: Plot) -> str:

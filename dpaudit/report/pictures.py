@@ -5,9 +5,9 @@ import textwrap
 import warnings
 from typing import Any
 
-from dpaudit.audits.results import Result
 from dpaudit.report import views
 from dpaudit.report.blocks import Plot, Text, on_page, printable
+from dpaudit.results import Result
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -23,6 +23,7 @@ _STYLE: Any = {
 
 
 def render_plots(plots: list[Plot], file_type: str, titled: bool = True) -> bytes:
+    """The plots, one below another, as a PNG or SVG file."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -6,9 +6,9 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
-from dpaudit.audits.results import Result
 from dpaudit.report import views
 from dpaudit.report.blocks import Bullets, Heading, Table, Text, printable
+from dpaudit.results import Result
 
 MAX_ROWS = 20
 _STYLES = {

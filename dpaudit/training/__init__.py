@@ -1,1 +1,1 @@
-"""The one training loop, and what plugs into it."""
+"""One `fit`, the mechanisms that it runs, and what plugs into its loop."""

@@ -1,82 +1,66 @@
-"""Making the model that a run starts from."""
+"""Making a model with fresh or pre-trained weights."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpaudit.config import Settings
-from dpaudit.data.dataset import Dataset
+from dpaudit import notices
+from dpaudit.data.dataset import Dataset, Layout
+from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError
-from dpaudit.models.architectures import ARCHITECTURES, DEFAULT_ARCHITECTURE
+from dpaudit.models.architectures import ARCHITECTURES
 from dpaudit.models.backbones import fetch_backbone, fold_batch_norm
-from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
+from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier, last_layer
 from dpaudit.models.factory import call_factory, is_factory
 from dpaudit.models.initialisation import initialise
 from dpaudit.models.probing import plain_copy, wrap_network
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.devices import torch_seeded
-from dpaudit.training.hidden_state import refuse_conflicts
-from dpaudit.training.transfer import last_layer
+from dpaudit.training.mechanisms import MECHANISMS
+from dpaudit.training.spec import ModelChoice, TrainingSpec
 
 
-def _spec(dataset: Dataset, settings: Settings, arch: str) -> ModelSpec:
-    layout, mean, std = dataset.layout, settings.mean, settings.std
-    is_colour = layout.kind == "image" and layout.shape[0] == 3 and layout.bounds == (0, 1)
-    if is_colour and arch in ARCHITECTURES and arch != "scatter-linear" and not settings.given("mean", "std"):
-        mean, std = [0.5], [0.25]  # Photographs train better centred. These figures are not from the data.
-    spec = ModelSpec(arch=arch, layout=layout, width=settings.width, mean=mean, std=std)
-    changes = {
-        "feature_norm": settings.feature_norm if settings.hidden_state else None,
-        "personal": settings.personal_heads,
-        "initialisation": settings.initialisation,
-    }
-    return spec.model_copy(update={key: value for key, value in changes.items() if value})
-
-
-def new_model(dataset: Dataset, settings: Settings, notes: list[str], net: nn.Module | None = None) -> Classifier:
+def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = None) -> Classifier:
     """A copy of `net`, the user's factory, a pre-trained backbone, or a built-in architecture."""
-    layout = dataset.layout
-    if settings.hidden_state:
-        refuse_conflicts(settings.replace(arch="custom") if net is not None else settings)
-    if settings.tune and not (settings.init or settings.backbone):
+    choice, mechanism = asked.model, MECHANISMS[asked.mechanism]
+    mechanism.check(asked)
+    if choice.tune and not (choice.init or choice.backbone):
         raise InputError("--tune chooses what to fine-tune, so it needs --init or --backbone.")
-    if settings.backbone:
-        return _with_backbone(dataset, settings)
-    arch = "custom" if net is not None else settings.arch or DEFAULT_ARCHITECTURE[layout.kind]
-    if settings.hidden_state and arch != "scatter-linear":
-        arch = "linear"
-    if settings.personal_heads and arch not in ("mlp", "cnn", "deep-cnn"):
-        raise InputError("--personal-heads needs a body with hidden layers: use --arch mlp, cnn or deep-cnn.")
-    spec = _spec(dataset, settings, arch)
-    with torch_seeded(Randomness(settings.seed).torch_seed):
-        if net is None and not is_factory(arch):
-            return _initialised(build_classifier(spec))
-        net = call_factory(arch) if net is None else plain_copy(net)
-        if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in net.parameters()):
-            net = net.float()
-            notes.append("The model was converted to 32-bit floats, since a 16-bit sum would round past the clip norm.")
-        model, outputs = wrap_network(net, spec, _stand_ins(dataset), settings.outputs, False, notes)
-        if outputs != len(layout.classes):
-            raise InputError(
-                f"The model scores {outputs} classes, but the data has {len(layout.classes)}. Check --arch."
-            )
+    if choice.backbone:
+        return _with_backbone(dataset.layout, asked)
+    arch = "custom" if net is not None else choice.arch or kind_of(dataset.layout).default_architecture
+    spec = mechanism.adapt_model(_model_spec(dataset.layout, choice, arch), asked)
+    with torch_seeded(Randomness(asked.seed).torch_seed):
+        if net is not None:
+            model = _wrapped(plain_copy(net), spec, dataset, choice.outputs)
+        elif is_factory(arch):
+            model = _wrapped(call_factory(arch), spec, dataset, choice.outputs)
+        else:
+            model = build_classifier(spec)
         return _initialised(model)
 
 
-def _stand_ins(dataset: Dataset) -> np.ndarray:
-    """Made-up records to probe a network with. A layer that sets itself from its first batch must see no real one."""
-    x, rng = dataset.train.x, np.random.default_rng(0)
-    if dataset.layout.kind == "table":
-        return np.array(
-            [
-                [f.center + f.scale * rng.normal() if f.categories is None else 0 for f in dataset.layout.features]
-                for _ in range(8)
-            ]
-        )
-    return (rng.random((8, *x.shape[1:])) * (255 if x.dtype == np.uint8 else 1)).astype(x.dtype)
+def _model_spec(layout: Layout, choice: ModelChoice, arch: str) -> ModelSpec:
+    mean, std = choice.mean or [], choice.std or []
+    if arch in ARCHITECTURES and arch != "scatter-linear" and not choice.is_normalised:
+        mean, std = kind_of(layout).default_normalisation(layout)
+    spec = ModelSpec(arch=arch, layout=layout, width=choice.width, mean=mean, std=std)
+    return spec.with_known(initialisation=choice.initialisation)
+
+
+def _wrapped(net: nn.Module, spec: ModelSpec, dataset: Dataset, outputs: str | None) -> Classifier:
+    if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in net.parameters()):
+        net = net.float()
+        notices.warn("converted-to-float32")
+    # A layer that sets itself from its first batch must see no real one.
+    stand_ins = kind_of(dataset.layout).stand_ins(dataset.layout, dataset.train.x, count=8)
+    model, scored = wrap_network(net, spec, stand_ins, outputs, channels_last=False)
+    classes = len(dataset.layout.classes)
+    if scored != classes:
+        raise InputError(f"The model scores {scored} classes, but the data has {classes}. Check --arch.")
+    return model
 
 
 def _initialised(model: Classifier) -> Classifier:
@@ -85,51 +69,49 @@ def _initialised(model: Classifier) -> Classifier:
     return model
 
 
-def _with_backbone(dataset: Dataset, settings: Settings) -> Classifier:
-    assert settings.backbone is not None
-    layout = dataset.layout
-    if layout.kind != "image" or layout.bounds is None or layout.shape[0] == 2:
+def _with_backbone(layout: Layout, asked: TrainingSpec) -> Classifier:
+    choice = asked.model
+    assert choice.backbone is not None
+    if not kind_of(layout).is_picture or layout.bounds is None or layout.shape[0] == 2:
         raise InputError("--backbone needs grey or colour images with known bounds. Leave it out, or pass --bounds.")
-    if settings.arch or settings.personal_heads or settings.initialisation:
-        raise InputError("--backbone is the architecture: leave out --arch, --personal-heads and --initialisation.")
-    backbone, weights = fetch_backbone(settings.backbone, settings.backbone_size)
-    changes = {"backbone": backbone, "head_only": settings.tune != "all"}
+    if choice.arch or choice.initialisation:
+        raise InputError("--backbone is the architecture: leave out --arch and --initialisation.")
+    backbone, weights = fetch_backbone(choice.backbone, choice.backbone_size)
+    spec = _model_spec(layout, choice, "backbone").replace(backbone=backbone, head_only=choice.tune != "all")
     with torch_seeded(0):
-        model = build_classifier(_spec(dataset, settings, "backbone").model_copy(update=changes))
+        model = build_classifier(MECHANISMS[asked.mechanism].adapt_model(spec, asked))
     model.net.get_submodule("1").load_state_dict(weights)
     return model
 
 
-def untrained_copy(
-    model: Classifier,
-    seed: int,
-    factory: Callable[[], nn.Module] | None = None,
-    start: Mapping[str, Tensor] | None = None,
-) -> Classifier:
-    """The model as it could have begun: from the same pre-trained `start`, or with fresh weights."""
+def untrained_copy(model: Classifier, seed: int, public_weights: Mapping[str, Tensor] | None = None) -> Classifier:
+    """The model as it could have begun: from the same pre-trained weights, or with fresh ones."""
+    spec = model.spec
     with torch_seeded(Randomness(seed).torch_seed):
-        if start is not None or model.spec.head_only:
+        if public_weights is not None:
             fresh = copy.deepcopy(model).cpu()
-            if start is not None:
-                fresh.net.load_state_dict(start)
-            else:
-                for parameter in last_layer(fresh.net).parameters():
-                    nn.init.zeros_(parameter)
+            fresh.net.load_state_dict(public_weights)
             return fresh
-        if model.spec.is_builtin:
-            return _initialised(build_classifier(model.spec))
-        net = factory() if factory else _reset(copy.deepcopy(model.net))
-        return _initialised(build_classifier(model.spec, fold_batch_norm(net) if model.spec.folded else net))
+        if spec.head_only:
+            fresh = copy.deepcopy(model).cpu()
+            for parameter in last_layer(fresh.net).parameters():
+                nn.init.zeros_(parameter)
+            return fresh
+        if spec.is_builtin:
+            return _initialised(build_classifier(spec))
+        net = call_factory(spec.arch) if is_factory(spec.arch) else _reset(copy.deepcopy(model.net))
+        return _initialised(build_classifier(spec, fold_batch_norm(net) if spec.folded else net))
 
 
 def _reset(net: nn.Module) -> nn.Module:
     for layer in net.modules():
-        if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
-            reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
-            if reset is None:
-                raise InputError(
-                    f"A fresh copy of this model cannot be made, since {type(layer).__name__} cannot reset its "
-                    "weights. Pass --arch file.py:factory, or name a trained model with --baseline."
-                )
-            reset()
+        if not any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
+            continue
+        reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+        if reset is None:
+            raise InputError(
+                f"A fresh copy of this model cannot be made, since {type(layer).__name__} cannot reset its "
+                "weights. Pass --arch file.py:factory, or name a trained model with --baseline."
+            )
+        reset()
     return net

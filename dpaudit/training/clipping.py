@@ -5,9 +5,25 @@ import math
 import numpy as np
 from torch import Tensor
 
-from dpaudit.privacy.plan import Plan
 from dpaudit.privacy.randomness import Randomness
+from dpaudit.record import Record
 from dpaudit.training.recipe import Recipe
+
+
+class Noise(Record):
+    """The clip norm, and the noise on the clipped sum as a multiple of it."""
+
+    multiplier: float
+    clip: float
+    delta: float
+    count_multiplier: float | None = None  # On a count that the clipping rule takes from the same batches.
+
+    @property
+    def joint_multiplier(self) -> float:
+        """Two Gaussian releases from one batch are a single one, whose inverse variances add."""
+        if self.count_multiplier is None:
+            return self.multiplier
+        return self.multiplier / math.hypot(1, self.multiplier / self.count_multiplier)
 
 
 class FlatClipping:
@@ -20,8 +36,13 @@ class FlatClipping:
     def __call__(self, norms: Tensor) -> Tensor:
         return norms.clamp_min(self.bound).div_(self.bound).reciprocal_()
 
-    def end_step(self, plan: Plan, recipe: Recipe, randomness: Randomness) -> None:
-        pass
+    @staticmethod
+    def count_multiplier(noise_multiplier: float) -> float | None:
+        """The noise on whatever this rule counts in a batch, if it counts anything."""
+        return None
+
+    def end_step(self, noise: Noise, batch_size: float, recipe: Recipe, randomness: Randomness) -> None:
+        """Adapt to the batch that was just clipped."""
 
 
 class AutomaticClipping(FlatClipping):
@@ -35,7 +56,7 @@ class GlobalAdapt(FlatClipping):
     """Scale all gradients alike, by bound / Z, and clip only those beyond Z (Esipova et al. 2023).
 
     Flat clipping shortens the long gradients of rare, hard records most; this keeps their proportions.
-    Z follows a noised count of the long gradients, which the plan accounts jointly with the gradient.
+    Z follows a noised count of the long gradients, which the ledger holds jointly with the gradient.
     """
 
     START, THRESHOLD = 50.0, 0.7
@@ -49,14 +70,23 @@ class GlobalAdapt(FlatClipping):
         self.long += int((norms > self.THRESHOLD * self.state["z"]).sum())
         return self.bound / norms.clamp_min(self.state["z"])
 
-    def end_step(self, plan: Plan, recipe: Recipe, randomness: Randomness) -> None:
-        assert plan.count_noise is not None
-        noise = np.empty(1)
-        randomness.fill_normal(noise)
-        share = (self.long + plan.count_noise * noise[0]) / plan.batch_size
-        z = self.state["z"] * math.exp(min(1.0, max(-1.0, share - recipe.adapt_rate)))
+    @staticmethod
+    def count_multiplier(noise_multiplier: float) -> float:
+        return max(10.0, 5 * noise_multiplier)
+
+    def end_step(self, noise: Noise, batch_size: float, recipe: Recipe, randomness: Randomness) -> None:
+        assert noise.count_multiplier is not None
+        draw = np.empty(1)
+        randomness.fill_normal(draw)
+        share = (self.long + noise.count_multiplier * draw[0]) / batch_size
+        change = min(1.0, max(-1.0, share - recipe.adapt_rate))
         # Once most records are fitted, Z would sink toward zero and blow their tiny gradients up.
-        self.state["z"], self.long = min(1e12, max(self.bound, z)), 0
+        self.state["z"] = min(1e12, max(self.bound, self.state["z"] * math.exp(change)))
+        self.long = 0
 
 
-CLIPPING_RULES = {"flat": FlatClipping, "automatic": AutomaticClipping, "global-adapt": GlobalAdapt}
+CLIPPING_RULES: dict[str, type[FlatClipping]] = {
+    "flat": FlatClipping,
+    "automatic": AutomaticClipping,
+    "global-adapt": GlobalAdapt,
+}

@@ -13,6 +13,7 @@ from dpaudit.errors import InputError
 
 
 def find_device(name: str) -> torch.device:
+    """The device of this name, made ready for use."""
     if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name):
         raise InputError(f"Unknown --device {name!r}. Use cpu, cuda or cuda:N.")
     device = torch.device(name)

@@ -16,7 +16,7 @@ from dpaudit.training.recipe import Recipe
 class Freezer:
     """Freezes `recipe.freeze` of each hidden layer's units, an equal part at each of `recipe.freeze_at`."""
 
-    def __init__(self, network: nn.Module, recipe: Recipe, steps: int) -> None:
+    def __init__(self, network: nn.Module, recipe: Recipe) -> None:
         layers = [m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
         # The last layer's units are the classes, unless a fixed layer follows it.
         pairs = itertools.zip_longest(layers, layers[1:])
@@ -27,7 +27,7 @@ class Freezer:
             raise InputError("--freeze needs a trainable hidden layer, and this model has none. Leave it out.")
         stages = sorted(recipe.freeze_at)
         self.share_at = {
-            max(1, round(at * steps)): recipe.freeze * (i + 1) / len(stages) for i, at in enumerate(stages)
+            max(1, round(at * recipe.steps)): recipe.freeze * (i + 1) / len(stages) for i, at in enumerate(stages)
         }
         self.masks: Masks = {}
 

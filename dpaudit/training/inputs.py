@@ -24,11 +24,12 @@ class Inputs:
 
     @torch.no_grad()
     def get(self, indices: np.ndarray, views: int = 1, augment: list[str] | None = None) -> tuple[Tensor, Tensor]:
+        """These records and their labels; with `augment`, `views` random views of each in turn."""
         y = torch.from_numpy(self.rows.y[indices]).to(self.device)
         if augment:
             x = torch.from_numpy(self.rows.x[indices]).to(self.device)
             x = random_views(x.float().div_(255) if x.dtype == torch.uint8 else x, views, augment)
-            return self.model.prepare(x), y.repeat_interleave(views)
+            return self.model.prepare(x), y.repeat_interleave(views, 0)
         if self.model.is_costly_to_prepare:
             return torch.from_numpy(self._features()[indices]).to(self.device), y
         return self._prepare(indices), y
@@ -56,6 +57,7 @@ class Inputs:
         return self.rows.features[key]
 
     def warm(self) -> None:
+        """Compute any costly features now, so that they are not timed as training."""
         if self.model.is_costly_to_prepare:
             self._features()
 

@@ -21,13 +21,9 @@ class Optimizer:
 
     def __init__(self, parameters: list[nn.Parameter], gradient: Tensor, recipe: Recipe) -> None:
         assert recipe.lr is not None
-        self.parameters, self.gradient, self.recipe, self.lr, self.steps = (
-            parameters,
-            gradient,
-            recipe,
-            recipe.lr,
-            0,
-        )
+        self.parameters, self.gradient, self.recipe = parameters, gradient, recipe
+        self.lr = recipe.lr
+        self.steps = 0
         self.weights = torch.empty_like(gradient)
         for parameter in parameters:
             assert parameter.grad is not None
@@ -48,6 +44,7 @@ class Optimizer:
             self.frozen = frozen, self.weights.clone()
 
     def step(self) -> None:
+        """Move the weights by the gradient as it stands."""
         self.steps += 1
         gradient, momentum = self.gradient, self.recipe.momentum
         if self.recipe.weight_decay:
@@ -68,13 +65,16 @@ class Optimizer:
             self.average.lerp_(self.weights, 1 - min(self.recipe.average, self.steps / (self.steps + 9)))
 
     def state(self) -> dict[str, Any]:
+        """What a resumed run needs."""
         return {name: getattr(self, name) for name in ("steps", "velocity", "squares", "average")}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Go on from a saved `state`."""
         for name in self.state():
             setattr(self, name, state[name].to(self.weights) if isinstance(state[name], Tensor) else state[name])
 
     def finish(self) -> None:
+        """Put the average in place of the last weights, if one was kept."""
         if self.average is not None:
             self.weights.copy_(self.average)
 

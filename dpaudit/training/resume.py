@@ -10,57 +10,71 @@ import time
 from functools import cached_property
 from pathlib import Path
 
+import pydantic_core
 import torch
 
+from dpaudit import notices
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
 from dpaudit.models.model_files import open_model_file
-from dpaudit.training.loop import Trainer
+from dpaudit.privacy.ledger import history_of
+from dpaudit.training.loop import Loop
+from dpaudit.training.plan import FitSpec
+from dpaudit.training.spec import SavingSpec
 
 NOTICE = "PRIVATE: a run in progress, with a fingerprint of its data. Never share it, or resume it twice."
 
 
 def resume_path(out: str) -> Path:
+    """Where the run that writes `out` saves itself."""
     return Path(f"{out}.private-resume")
 
 
 class Saver:
     """Called after each step, and saves once every `seconds`."""
 
-    def __init__(self, trainer: Trainer, out: str, seconds: float, seeded: bool, start: str | None) -> None:
-        self.trainer, self.path, self.seconds = trainer, resume_path(out), seconds
-        self.last, self.attempt = time.monotonic(), 0
-        self.start = start  # A digest of the pre-trained weights, if the run began from any.
-        self.seeded = seeded  # Whether any attempt drew its noise from a seed.
+    def __init__(self, spec: FitSpec, path: Path, seconds: float) -> None:
+        self.spec, self.path, self.seconds = spec, path, seconds
+        self.last_saved = time.monotonic()
+        self.attempt = 0
+        self.seeded = spec.seed is not None  # Whether any attempt drew its noise from a seed.
+        is_pretrained = spec.inherited.stages or spec.model.spec.backbone
+        self.start_digest = spec.model.digest() if is_pretrained else ""
 
-    def __call__(self) -> None:
-        if time.monotonic() - self.last >= self.seconds:
-            self.save()
+    def __call__(self, loop: Loop) -> None:
+        if time.monotonic() - self.last_saved >= self.seconds:
+            self.save(loop)
 
     @cached_property
     def identity(self) -> dict[str, str]:
         """What must be the same for a saved state to belong to this run."""
-        trainer, rows = self.trainer, self.trainer.inputs.rows
-        assert trainer.plan is not None
+        spec, rows = self.spec, self.spec.rows
         users = b"" if rows.users is None else rows.users.codes.tobytes()
         return {
             "data": hashlib.sha256(rows.hashes().tobytes() + rows.y.tobytes() + users).hexdigest(),
-            "model": trainer.model.spec.model_dump_json(),
-            "privacy options": trainer.plan.model_dump_json(),
-            "starting weights": self.start or "",
-            "recipe": trainer.recipe.model_dump_json(),
+            "model": spec.model.spec.model_dump_json(),
+            "privacy options": _privacy_options(spec),
+            "starting weights": self.start_digest,
+            "recipe": spec.recipe.model_dump_json(),
         }
 
-    def save(self) -> None:
-        content = {"notice": NOTICE, "identity": self.identity, "attempt": self.attempt, "seeded": self.seeded}
+    def save(self, loop: Loop) -> None:
+        """Write the run as it stands."""
+        content = {
+            "notice": NOTICE,
+            "identity": self.identity,
+            "attempt": self.attempt,
+            "seeded": self.seeded,
+            "state_dict": self.spec.model.net.state_dict(),
+            "trainer": loop.state(),
+        }
         buffer = io.BytesIO()
-        torch.save(
-            content | {"state_dict": self.trainer.model.net.state_dict(), "trainer": self.trainer.state()}, buffer
-        )
+        torch.save(content, buffer)
         write_atomically(self.path, buffer.getvalue(), private=True)
-        self.last = time.monotonic()
+        self.last_saved = time.monotonic()
 
-    def resume(self) -> None:
+    def resume(self, loop: Loop) -> None:
+        """Bring the loop to where the saved run stopped."""
         file = open_model_file(str(self.path), trust=False)
         saved = file.extras
         if saved.get("notice") != NOTICE:
@@ -70,8 +84,42 @@ class Saver:
                 f"{self.path} was saved with other {' and '.join(changed)}. Give the same options as before, "
                 "or delete it to start again."
             )
-        self.trainer.model.net.load_state_dict(file.weights)
-        self.trainer.restore(saved["trainer"])
-        self.attempt, self.seeded = saved["attempt"] + 1, self.seeded or saved["seeded"]
-        self.trainer.randomness.branch(self.attempt)
-        self.save()  # At once, so that a second resume cannot take the same branch.
+        self.spec.model.net.load_state_dict(file.weights)
+        loop.restore(saved["trainer"])
+        self.attempt = saved["attempt"] + 1
+        self.seeded = self.seeded or saved["seeded"]
+        loop.randomness.branch(self.attempt)
+        self.save(loop)  # At once, so that a second resume cannot take the same branch.
+
+
+def _privacy_options(spec: FitSpec) -> str:
+    mechanism, noise = spec.mechanism, spec.mechanism.noise
+    assert noise is not None
+    options = {
+        "records": mechanism.units,
+        "sample_rate": mechanism.sample_rate,
+        "steps": spec.recipe.steps,
+        "noise_multiplier": noise.multiplier,
+        "max_grad_norm": noise.clip,
+        "delta": noise.delta,
+        "count_noise": noise.count_multiplier,
+        "earlier": history_of(spec.inherited.spent),
+        "unit": mechanism.unit,
+    }
+    return pydantic_core.to_json(options).decode()
+
+
+def open_saver(loop: Loop, saving: SavingSpec) -> Saver | None:
+    """The saver of a run that has somewhere to write, after resuming that run if this was asked for."""
+    if saving.out is None:
+        return None
+    path = resume_path(saving.out)
+    saver = Saver(loop.spec, path, saving.save_every)
+    if saving.resume and path.exists():
+        saver.resume(loop)
+        notices.warn("resumed", step=loop.optimizer.steps, steps=loop.spec.recipe.steps)
+    elif saving.resume:
+        notices.warn("nothing-to-resume", file=path)
+    elif path.exists():
+        raise InputError(f"{path} holds an unfinished run. Pass --resume to finish it, or delete it to start again.")
+    return saver

@@ -121,7 +121,8 @@ def json_keys():
 
 
 def main(output):
-    from dpaudit.audits.rules import RULES
+    from dpaudit.audits.rules import RULES  # Where the first release kept them.
+
     from dpaudit.config import Settings
 
     write_inputs()

@@ -7,12 +7,18 @@ from pathlib import Path
 import pytest
 
 import dpaudit
+from dpaudit.config import Settings
 from tests.compatibility import record
 from tests.helpers import FIXTURES
 
 OFFERED = json.loads(Path(__file__).with_name("first-release.json").read_text())
 # Sentences may be reworded, and timings vary. These keys must still be there, with values of the same type.
 NOT_FIGURES = {"warnings", "caveats", "findings", "assumptions", "summary", "reason", "train_seconds"}
+# Figures that a later release has corrected: words of the command, and the part of the JSON that moved.
+CORRECTED = {
+    # The worst slice is now chosen as a sweep chooses it, and no longer by the top of its interval.
+    ("compare-pretrain", "/json/results/pretrained_worst"),
+}
 
 
 def differences(old, new, path=""):
@@ -33,8 +39,6 @@ def test_flags():
 
 
 def test_config_keys_and_their_defaults():
-    from dpaudit.config import Settings
-
     assert differences(OFFERED["defaults"], Settings().model_dump(mode="json", by_alias=True)) == []
 
 
@@ -64,4 +68,6 @@ def test_json_keys():
 )
 def test_figures_and_exit_codes(section, command):
     shutil.copytree(FIXTURES / "version-1", ".", dirs_exist_ok=True)
-    assert differences(OFFERED[section][command], record.run(command)) == []
+    corrected = tuple(path for words, path in CORRECTED if words in command)
+    found = differences(OFFERED[section][command], record.run(command))
+    assert [line for line in found if not line.startswith(corrected)] == []

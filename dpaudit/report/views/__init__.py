@@ -3,9 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
-from dpaudit.audits.results import Result
 from dpaudit.report.blocks import Block
 from dpaudit.report.views.common import gate_blocks, privacy_blocks
+from dpaudit.results import Result
 
 
 def _view(result: Result) -> ModuleType:
@@ -13,10 +13,12 @@ def _view(result: Result) -> ModuleType:
 
 
 def title(result: Result) -> str:
+    """What a page about this result is called."""
     return _view(result).TITLE
 
 
 def body(result: Result) -> list[Block]:
+    """The blocks that are particular to the result's command."""
     return _view(result).blocks(result)
 
 

@@ -1,19 +1,17 @@
 """The view of `audit`."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
+from dpaudit.audits.full.result import AuditResult
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot
 from dpaudit.report.views import attack, disparity, fnr, membership, train
 
-if TYPE_CHECKING:
-    from dpaudit.audits.full import AuditResult
-
 TITLE = "Privacy audit"
 
 
-def blocks(result: "AuditResult") -> list[Block]:
+def blocks(result: AuditResult) -> list[Block]:
+    """The findings, and then each section that ran."""
     found: list[Block] = [Heading("Findings"), Bullets(result.findings, "strong")]
     found += disparity.blocks(result.disparity, conclude=False)
     if result.fnr:

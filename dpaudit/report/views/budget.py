@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from dpaudit.audits.budget import BudgetResult
+from dpaudit.budgets.result import BudgetResult
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, rounded_up
 
@@ -10,6 +10,7 @@ TITLE = "Privacy budget"
 
 
 def blocks(result: BudgetResult) -> list[Block]:
+    """The figures, and what they assume."""
     found: list[Block] = [Heading(f"Budget: {result.kind}"), Text(result.summary)]
     for series in result.series or []:
         rows = [

@@ -1,17 +1,15 @@
 """The view of `canary`."""
 
 import math
-from typing import TYPE_CHECKING
 
+from dpaudit.audits.canary.result import CanaryResult
 from dpaudit.report.blocks import Block, Heading, Text, rounded_up
-
-if TYPE_CHECKING:
-    from dpaudit.audits.canary import CanaryResult
 
 TITLE = "Canary audit"
 
 
-def blocks(result: "CanaryResult") -> list[Block]:
+def blocks(result: CanaryResult) -> list[Block]:
+    """The guesses, and what they do and do not show."""
     least = math.floor(100 * result.epsilon_lower_bound) / 100
     bound = f"With {result.confidence:.0%} confidence, the true ε is at least {least:g}."
     claim = rounded_up(result.privacy.epsilon or 0)

@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 
-from dpaudit.audits.results import Check, Result
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice
-from dpaudit.privacy.plan import Privacy
+from dpaudit.evaluation.worst import worst_first
+from dpaudit.privacy.statement import Privacy
 from dpaudit.report.blocks import (
     Block,
     Bullets,
     Heading,
     Table,
     Text,
+    decimals,
     number,
     percent,
     rounded_up,
     signed_points,
     span,
 )
+from dpaudit.results import Check, Result
 
 _VERDICTS = {
     "pass": "PASS: every rule is met.",
@@ -26,6 +28,7 @@ _VERDICTS = {
 
 
 def privacy_blocks(privacy: Privacy) -> list[Block]:
+    """ε with its settings and caveats, or why there is none."""
     if privacy.epsilon is None:
         verdict = "No privacy guarantee" if privacy.is_non_private else "No ε is given"
         return [Heading("Privacy"), Text(f"{verdict}: {privacy.reason}.", "strong"), Bullets(privacy.caveats, "quiet")]
@@ -49,14 +52,17 @@ def privacy_blocks(privacy: Privacy) -> list[Block]:
 
 
 def verdict_text(result: Result) -> Text | None:
+    """The gate's verdict, if there were rules."""
     return Text(_VERDICTS[result.gate], result.gate) if result.gate else None
 
 
 def check_note(check: Check) -> str:
+    """What a check is about, and why it was not met."""
     return "; ".join(filter(None, [check.subject, check.reason]))
 
 
 def gate_blocks(result: Result, with_verdict: bool = True) -> list[Block]:
+    """A row for each rule, with notes on those that did not pass."""
     verdict = verdict_text(result)
     if verdict is None:
         return []
@@ -83,40 +89,35 @@ def by_columns(rows: Sequence[Keyed]) -> dict[str, list]:
     """Rows gathered under a header such as `Class`, `sex`, `sex × race` or `Class × sex`."""
     found: dict[str, list] = {}
     for row in rows:
-        found.setdefault(" × ".join([*([] if row.class_name is None else ["Class"]), *(row.group or ())]), []).append(
-            row
-        )
+        columns = [] if row.class_name is None else ["Class"]
+        found.setdefault(" × ".join([*columns, *(row.group or ())]), []).append(row)
     return found
 
 
 def slice_sets(breakdown: Breakdown) -> list[tuple[str, list[Slice]]]:
+    """Each partition's slices, under its header."""
     parts = (breakdown.by_class, breakdown.by_group, breakdown.by_cell)
     return [entry for rows in parts for entry in by_columns(rows).items()]
 
 
-def worst_first(slices: Sequence[Slice]) -> list[int]:
-    return sorted(range(len(slices)), key=lambda i: (slices[i].accuracy is None, slices[i].accuracy or 0.0))
-
-
 def slice_table(header: str, slices: list[Slice], accuracy: str = "Accuracy") -> Table:
-    has_loss = any(each.loss is not None for each in slices)
-    has_cost = any(each.privacy_cost is not None for each in slices)
-    headers = [header, "n", accuracy, "95% CI", *["Loss"] * has_loss, *["Cost", "95% CI"] * has_cost]
-    rows = [
-        [
-            each.name,
-            f"{each.n:,}",
-            percent(each.accuracy),
-            span(each.ci, "-"),
-            *["–" if each.loss is None else f"{each.loss:.2f}"] * has_loss,
-            *[signed_points(each.privacy_cost), span(each.privacy_cost_ci)] * has_cost,
-        ]
-        for each in slices
-    ]
+    """Each slice's accuracy, with its loss and cost if there are any, and the worst marked."""
+    columns = {"n": [f"{each.n:,}" for each in slices]}
+    columns[accuracy] = [percent(each.accuracy) for each in slices]
+    columns["95% CI"] = [span(each.ci, "-") for each in slices]
+    if any(each.loss is not None for each in slices):
+        columns["Loss"] = [decimals(each.loss, 2) for each in slices]
+    headers, cells = [header, *columns], [[each.name for each in slices], *columns.values()]
+    if any(each.privacy_cost is not None for each in slices):
+        headers += ["Cost", "95% CI"]
+        cells.append([signed_points(each.privacy_cost) for each in slices])
+        cells.append([span(each.privacy_cost_ci) for each in slices])
+    rows = [list(row) for row in zip(*cells, strict=True)]
     order = worst_first(slices)
     differ = len({each.accuracy for each in slices} - {None}) > 1
     return Table(headers, rows, marked=order[0] if differ else None, urgency=order)
 
 
 def overall_text(overall: Slice, what: str = "Accuracy") -> str:
+    """The overall accuracy in a sentence."""
     return f"{what} is {percent(overall.accuracy)} ({span(overall.ci)}) on {overall.n:,} test rows."

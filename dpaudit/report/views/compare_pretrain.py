@@ -2,14 +2,15 @@
 
 from functools import partial
 
-from dpaudit.audits.pretrain import PretrainResult
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, percent, signed_points, span
+from dpaudit.studies.pretrain.result import PretrainResult
 
 TITLE = "Pre-training report"
 
 
 def blocks(result: PretrainResult) -> list[Block]:
+    """Both arms at each shift, and a conclusion."""
     rows = [
         [
             f"{each.shift:g}",
@@ -50,9 +51,9 @@ def blocks(result: PretrainResult) -> list[Block]:
 def _conclusion(result: PretrainResult) -> str:
     helps = any(each.verdict == "helps" for each in result.results)
     if helps and result.stops_helping_at is None and result.hurts_from is None:
-        return "Pre-training helps" + (
-            f" up to a shift of {result.results[-1].shift:g}, the largest tried." if len(result.results) > 1 else "."
-        )
+        if len(result.results) == 1:
+            return "Pre-training helps."
+        return f"Pre-training helps up to a shift of {result.results[-1].shift:g}, the largest tried."
     parts = []
     if helps:
         parts.append(f"helps at a shift of {next(each.shift for each in result.results if each.verdict == 'helps'):g}")

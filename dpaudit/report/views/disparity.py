@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from dpaudit.audits.disparity import Disparity, GapSet
-from dpaudit.audits.findings import who_is_hurt
+from dpaudit.audits.disparity.result import Disparity, GapSet
+from dpaudit.audits.full.findings import who_is_hurt
 from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Slice
+from dpaudit.evaluation.worst import worst_first
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, percent, span
-from dpaudit.report.views.common import by_columns, overall_text, slice_sets, slice_table, worst_first
+from dpaudit.report.views.common import by_columns, overall_text, slice_sets, slice_table
 
 TITLE = "Disparity report"
 _PLOTTED = 24
 
 
 def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
+    """Slices, rates and gaps. Without `conclude`, as a section of a larger report."""
     found: list[Block] = [Heading("Who is served worse"), Text(overall_text(result.overall))]
     if result.baseline:
         name = "non-private twin" if result.baseline.kind == "twin" else "baseline"
@@ -23,15 +25,15 @@ def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
         )
     for header, slices in slice_sets(result):
         table = slice_table(header, slices)
-        found.append(table if conclude or len(slices[0].group or ()) < 2 else PageOnly([table]))
-        if len(slices[0].group or ()) < 2 and (shown := _plotted(slices)):
+        found.append(PageOnly([table]) if slices[0].is_intersection and not conclude else table)
+        if not slices[0].is_intersection and (shown := _plotted(slices)):
             caption = f"Accuracy by {header.replace('Class', 'class')}, with 95% intervals"
             found.append(Plot(caption, partial(drawing.accuracy_bars, shown), 0.9 + 0.26 * len(shown)))
     if result.positive_class is not None and result.by_group:
         found.append(Text(f"Rates at which {result.positive_class!r} is predicted:"))
-        sets = by_columns(result.by_group).items()
-        tables: list[Block] = [_rates_table(header, slices) for header, slices in sets]
-        found += [t if len(s[0].group) == 1 else PageOnly([t]) for t, (_, s) in zip(tables, sets, strict=True)]
+        for header, slices in by_columns(result.by_group).items():
+            table = _rates_table(header, slices)
+            found.append(PageOnly([table]) if slices[0].is_intersection else table)
     found += _gap_blocks(result) + _tail_blocks(result)
     return [*found, Text(who_is_hurt(result), "strong")] if conclude else found
 
@@ -89,7 +91,7 @@ def _tail_blocks(result: Disparity) -> list[Block]:
             f"{percent(users.mean)} and a median of {percent(users.median)}. "
             f"The worst tenth average {percent(users.worst_decile)}"
         )
-        found.append(
-            Text(text + (f" ({percent(users.baseline_worst_decile)} for the baseline)." if result.baseline else "."))
-        )
+        if result.baseline:
+            text += f" ({percent(users.baseline_worst_decile)} for the baseline)"
+        found.append(Text(f"{text}."))
     return found

@@ -1,20 +1,20 @@
 """The view of `exposure`."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
-from dpaudit.audits.findings import capital
+import numpy as np
+
+from dpaudit.audits.exposure.result import ExposureResult
+from dpaudit.audits.full.findings import capital
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, number, percent
 from dpaudit.report.views.common import by_columns
 
-if TYPE_CHECKING:
-    from dpaudit.audits.exposure import ExposureResult
-
 TITLE = "Exposure report"
 
 
-def blocks(result: "ExposureResult") -> list[Block]:
+def blocks(result: ExposureResult) -> list[Block]:
+    """The most exposed records, and then each class and group."""
     top = [[str(each.record), each.name, number(each.mean_distance), number(each.kl)] for each in result.records]
     found: list[Block] = [
         Heading("Most exposed records"),
@@ -26,7 +26,7 @@ def blocks(result: "ExposureResult") -> list[Block]:
         Table(["Record", "Class and groups", "Distance", "KL"], top, labels=2),
     ]
     for header, rows in (*by_columns(result.by_class).items(), *by_columns(result.by_group).items()):
-        order = sorted(range(len(rows)), key=lambda index, rows=rows: -(rows[index].mean_distance or 0))  # type: ignore[misc]
+        order = np.argsort([-(each.mean_distance or 0) for each in rows], kind="stable").tolist()
         cells = [
             [each.name, f"{each.n:,}", number(each.mean_distance), number(each.mean_kl), percent(each.top_share)]
             for each in rows
@@ -34,11 +34,10 @@ def blocks(result: "ExposureResult") -> list[Block]:
         found.append(Table([header, "n", "Distance", "KL", "In the top tenth"], cells, marked=order[0], urgency=order))
     if query := result.reconstruction:
         caption = f"Record {query.record}, and the query that reveals most about it. This is private data"
-        draw = (
-            partial(drawing.image_grid, result.images, columns=2)
-            if result.images
-            else partial(drawing.two_vectors, query.values, query.query)
-        )
+        if result.images:
+            draw = partial(drawing.image_grid, result.images, columns=2)
+        else:
+            draw = partial(drawing.two_vectors, query.values, query.query)
         found.append(Plot(caption, draw))
         found.append(
             Text(

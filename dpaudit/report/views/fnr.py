@@ -2,16 +2,17 @@
 
 from functools import partial
 
-from dpaudit.audits.findings import capital, likely_cause
-from dpaudit.audits.fnr import Fnr, Signal
+from dpaudit.audits.fnr.result import Fnr, Signal
+from dpaudit.audits.full.findings import capital, why_weak
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, number, percent
+from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, decimals, number, percent
 from dpaudit.report.views.common import by_columns
 
 TITLE = "Feature-to-noise report"
 
 
 def blocks(result: Fnr, conclude: bool = True) -> list[Block]:
+    """Each slice's ratio. Without `conclude`, as a section of a larger report."""
     found: list[Block] = [
         Heading("Feature-to-noise ratio"),
         Text(
@@ -28,10 +29,9 @@ def blocks(result: Fnr, conclude: bool = True) -> list[Block]:
             found.append(Plot(caption, partial(drawing.ratio_bars, shown), 0.9 + 0.26 * len(shown)))
     weakest = next((each for each in (*result.by_cell, *result.by_class) if each.effective_fnr is not None), None)
     if weakest and conclude:
-        cause = likely_cause(weakest, result) or ""
-        cause = cause.partition(": ")[2]
+        cause = why_weak(weakest, result)
         text = f"{capital(weakest.title)} is most at risk of drowning in the noise"
-        found.append(Text(f"{text}: {cause}" if cause else f"{text}.", "strong"))
+        found.append(Text(f"{text}: {cause}." if cause else f"{text}.", "strong"))
         if result.advice:
             rows = [[each.name, f"{each.sigma:.3g}", f"{each.added_records:,}"] for each in result.advice]
             found.append(
@@ -54,7 +54,7 @@ def _table(header: str, signals: list[Signal]) -> Table:
             number(each.feature_norm),
             number(each.fnr),
             "–" if each.ci is None else f"{number(each.ci[0])} to {number(each.ci[1])}",
-            "–" if each.clip_factor is None else f"{each.clip_factor:.2f}",
+            decimals(each.clip_factor, 2),
             number(each.effective_fnr),
         ]
         for each in signals

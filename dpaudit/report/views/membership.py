@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from dpaudit.audits.findings import what_leaks
-from dpaudit.audits.membership import Membership
+from dpaudit.audits.full.findings import what_leaks
+from dpaudit.audits.membership.result import Membership
 from dpaudit.evaluation.roc import RATES, Separation
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, percent, span
+from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, decimals, percent, span
 from dpaudit.report.views.common import by_columns
 
 TITLE = "Membership report"
@@ -16,7 +16,7 @@ def _table(header: str, names: list[str], rows: list[Separation], mark: str) -> 
     cells = [
         [
             name,
-            "–" if each.auc is None else f"{each.auc:.3f}",
+            decimals(each.auc, 3),
             "–" if each.ci is None else f"{each.ci[0]:.3f}-{each.ci[1]:.3f}",
             *(percent(each.tpr_at_fpr[str(rate)]) for rate in RATES),
             span(each.tpr_ci[str(RATES[-1])], "-"),
@@ -29,6 +29,7 @@ def _table(header: str, names: list[str], rows: list[Separation], mark: str) -> 
 
 
 def blocks(result: Membership, conclude: bool = True) -> list[Block]:
+    """Each attack, and the best one by slice. Without `conclude`, as a section of a larger report."""
     best = max(result.attacks, key=lambda attack: attack.auc or 0)
     found: list[Block] = [
         Heading("Membership inference"),

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dpaudit.audits.sweep import Estimate, Point, SweepResult
-from dpaudit.config.grid import describe
 from dpaudit.config.values import parse_number
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, number, rounded_up
+from dpaudit.studies.sweep.result import Estimate, Point, SweepResult, describe
 
 TITLE = "Sweep report"
 _COLUMNS = {
@@ -29,6 +28,7 @@ def _cell(estimate: Estimate | None, scale: float = 100) -> str:
 
 
 def blocks(result: SweepResult) -> list[Block]:
+    """A row for each point, with plots, the best settings and any failures."""
     points, keys = result.results, list(result.results[0].settings)
     if keys == ["method"]:
         points = sorted(points, key=lambda point: -point.figures["accuracy"].mean)
@@ -99,6 +99,10 @@ def _axis(points: list[Point]) -> tuple[str, str, Callable[[Point], float | None
     return (keys[0], keys[0], lambda point: numeric(point.settings[keys[0]])) if keys else None
 
 
+def _of_cell(points: list[Point], cell: str, field: str, x: Callable[[Point], float | None]) -> list[tuple[Any, Any]]:
+    return [(x(point), getattr(each, field)) for point in points for each in point.slices if each.name == cell]
+
+
 def _plots(points: list[Point], shown: list[str], names: list[str]) -> list[Block]:
     axis = _axis(points)
     if axis is None:
@@ -124,17 +128,10 @@ def _plots(points: list[Point], shown: list[str], names: list[str]) -> list[Bloc
     found = [block for name in shown for block in plot(f"{_COLUMNS[name]} (%)", of_figure(name, place))]
     cells = [each.name for each in points[0].slices if each.class_name is not None and each.group]
     if len(lines) == 1 and len(cells) <= 8:
+        # A cell's loss follows the noise itself, not ε.
+        x_title, x = ("σ_n", lambda point: point.sigma_n) if title == "ε" else (title, place)
         for field, y in (("loss", "Loss"), ("robust_loss", "Adversarial loss")):
-            curves = {
-                cell: [
-                    (p.sigma_n if title == "ε" else place(p), getattr(s, field))
-                    for p in points
-                    for s in p.slices
-                    if s.name == cell
-                ]
-                for cell in cells
-            }
-            found += plot(y, curves, "σ_n" if title == "ε" else title)
+            found += plot(y, {cell: _of_cell(points, cell, field, x) for cell in cells}, x_title)
     if len({point.noise_walk for point in points} - {None}) > 1:
         for name, y in (("robust_loss", "Adversarial loss"), ("weight_norm", "Weight norm")):
             found += plot(y, of_figure(name, lambda point: point.noise_walk), "√T·σ_n")

@@ -1,17 +1,14 @@
 """The view of `train`."""
 
-from typing import TYPE_CHECKING
-
+from dpaudit.audits.train.result import Training
 from dpaudit.report.blocks import Block, Heading, Text
 from dpaudit.report.views.common import overall_text
-
-if TYPE_CHECKING:
-    from dpaudit.audits.train import Training
 
 TITLE = "Training report"
 
 
-def blocks(result: "Training") -> list[Block]:
+def blocks(result: Training) -> list[Block]:
+    """The accuracy, the recipe and the files written."""
     recipe = result.recipe
     found: list[Block] = [
         Heading("Training"),

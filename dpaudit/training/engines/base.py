@@ -22,6 +22,8 @@ class Unsupported(Exception):
 
 
 class Engine(Protocol):
+    """Sums a chunk's gradients, each record's scaled by a function of its norm."""
+
     def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
         """Add the records' scaled gradients to each parameter's `.grad`, and return their norms.
 
@@ -35,6 +37,7 @@ class Engine(Protocol):
 
 
 def trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters that are not frozen, in order."""
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from dpaudit import notices
 from dpaudit.errors import InputError
 from dpaudit.training.engines.base import Engine, Unsupported, trainable_parameters
 from dpaudit.training.engines.check import verify
@@ -17,27 +18,30 @@ _CHUNK_BUDGET = {"cpu": 2**23, "cuda": 2**27}
 
 
 def has_batch_norm(model: nn.Module) -> bool:
+    """Whether some layer now normalises by its batch."""
     return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in model.modules())
 
 
-def choose_engine(asked: str, model: nn.Module, x: Tensor, y: Tensor, notes: list[str]) -> str:
+def choose_engine(asked: str, model: nn.Module, x: Tensor, y: Tensor) -> str:
     """The name of the first engine that clips this model correctly."""
     if has_batch_norm(model):
         raise InputError(
             "The model uses BatchNorm, which mixes records and keeps un-noised statistics of them, so no ε would "
             "hold. Replace it with GroupNorm or LayerNorm."
         )
-    refusals: list[str] = []
+    refusals: dict[str, str] = {}
     for name in ENGINES if asked == "auto" else [asked]:
         try:
             verify(ENGINES[name], model, x, y)
         except Unsupported as reason:
-            refusals.append(f"The {name} engine cannot clip this model: {reason}.")
-        else:
-            notes += [f"{refusal} The slower {name} engine was used." for refusal in refusals]
-            return name
+            refusals[name] = str(reason)
+            continue
+        for refused, why in refusals.items():
+            notices.warn("slower-engine", refused=refused, reason=why, used=name)
+        return name
+    problems = " ".join(f"The {name} engine cannot clip this model: {why}." for name, why in refusals.items())
     remedy = "Try --engine auto." if asked != "auto" else "Keep records apart, and use each weight through its layer."
-    raise InputError(f"{' '.join(refusals)} {remedy}")
+    raise InputError(f"{problems} {remedy}")
 
 
 @torch.no_grad()

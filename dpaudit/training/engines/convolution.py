@@ -37,6 +37,7 @@ class Windows:
         )
 
     def unfold(self, start: int, stop: int, out: Tensor) -> Tensor:
+        """The windows of these records, written into `out`."""
         pixels = self.pixels[start:stop]
         area = pixels.shape[1] * pixels.shape[2]
         runs = pixels.as_strided((len(pixels) * area - self.run + 1, self.run * self.channels), (self.channels, 1))
@@ -80,6 +81,7 @@ class _FactoredKernel(Factored):
 
 
 def convolution_weight(layer: nn.Conv1d | nn.Conv2d, a: Tensor, g: Tensor) -> Piece:
+    """Each record's gradient of the kernel, from the layer's input `a` and output gradient `g`."""
     windows = Windows(layer, a, g)
     count, each = len(windows.pixels), windows.positions * windows.width
     rows = g.reshape(count, -1, windows.positions)

@@ -17,6 +17,8 @@ from dpaudit.training.engines.pieces import Explicit, Piece
 
 
 class FastEngine:
+    """An `Engine` for models whose weights are all in layers that `RULES` knows."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.trained: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {}

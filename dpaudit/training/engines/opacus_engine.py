@@ -24,6 +24,8 @@ class _OutOfPlace(TorchFunctionMode):
 
 
 class OpacusEngine:
+    """An `Engine` that writes out every record's gradient."""
+
     def __init__(self, model: nn.Module) -> None:
         from opacus import GradSampleModule
 

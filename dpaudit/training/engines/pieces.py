@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class Piece(Protocol):
+    """What the fast engine needs of one parameter's per-example gradients."""
+
     def norms(self) -> Tensor:
         """Each record's gradient norm."""
         ...
@@ -103,6 +105,7 @@ class Factored:
         return self.cheapest()
 
     def cheapest(self) -> Piece:
+        """This form or the explicit one, whichever costs less."""
         _, positions, ins = self.inputs.shape
         return self if is_cheaper_factored(positions, ins, self.gradients.shape[2]) else Explicit(self.explicit())
 

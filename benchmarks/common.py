@@ -1,0 +1,17 @@
+"""What the benchmarks share: they read a data set once, and train on it many times."""
+
+from dpaudit.commands import resolve
+from dpaudit.data import assemble
+from dpaudit.subject.training import train_from
+from dpaudit.training.building import new_model
+from dpaudit.training.start import Start
+
+
+def load_dataset(settings):
+    return assemble.load_dataset(resolve.data(settings))
+
+
+def train(dataset, settings):
+    """A new model on this data set, with `subject.examples` as its table on the test rows."""
+    asked = resolve.training(settings)
+    return train_from(Start(dataset, new_model(dataset, asked)), asked)

@@ -1,0 +1,63 @@
+"""From a Python call to a result."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from dpaudit.api.functions import positional_parameters, python_keywords
+from dpaudit.api.rows import GivenRows
+from dpaudit.commands.command import Command
+from dpaudit.commands.request import Request
+from dpaudit.commands.running import answer, make_request
+from dpaudit.errors import InputError
+from dpaudit.report.formats import check_formats, write_report
+from dpaudit.report.machine import render_json
+from dpaudit.results import Result
+
+
+def call(command: Command, keywords: dict[str, Any]) -> Result:
+    """Run a command on the keywords of its function."""
+    names = [*(each.name for each in positional_parameters(command)), *python_keywords(command)]
+    own = {name: keywords[name] for name in names if keywords.get(name) is not None}
+    options = {name: value for name, value in keywords.items() if name not in names}
+    argument = own.get("kind", own.get("model"))
+    if isinstance(argument, os.PathLike):
+        argument = os.fspath(argument)
+    request = make_request(command, options, argument, own.get("config"))
+    if "accountant" in own and request.model is None:
+        raise InputError("`accountant=` describes a model's training, so it needs that model.")
+    request = _with_rows(command, replace(request, accountant=own.get("accountant")), own)
+    result = run_and_report(command, request)
+    if request.settings.as_json:
+        print(render_json(result), end="")
+    return result
+
+
+def run_and_report(command: Command, request: Request) -> Result:
+    """Run a command, and write its reports."""
+    check_formats(request.settings.report)
+    result = answer(command, request)
+    for path in request.settings.report:
+        write_report(result, path)
+    return result
+
+
+def _with_rows(command: Command, request: Request, own: dict[str, Any]) -> Request:
+    if not own.keys() & {"x", "y", "groups", "train", "test"}:
+        return request
+    if "x" not in own or "y" not in own:
+        raise InputError("Pass both x and y, or neither and `data=`.")
+    if request.settings.given("data"):
+        raise InputError("Pass either x and y or `data=`, not both.")
+    are_training = command.rows == "training"
+    if command.rows == "either":
+        are_training = request.model is None and "train" not in own
+    if "test" in own and not are_training:
+        raise InputError("x and y are the test rows here, so `test=` has no use. Leave it out.")
+    rows = GivenRows(
+        first=(own["x"], own["y"], own.get("groups")),
+        other=own.get("test" if are_training else "train"),
+        first_are_training=are_training,
+        needs_test_rows=command.needs_test_rows,
+    )
+    return replace(request, settings=request.settings.replace(data=GivenRows.NAME), rows=rows.source)

@@ -1,0 +1,50 @@
+"""Making a command's Python function."""
+
+from collections.abc import Callable
+from inspect import Parameter, Signature, cleandoc
+from typing import Any
+
+from dpaudit.commands.command import Command
+from dpaudit.config.described import describe_option
+
+
+def positional_parameters(command: Command) -> list[Parameter]:
+    """What the command's function begins with."""
+    required, optional = [], []
+    if command.argument == "KIND":
+        required.append("kind")
+    elif command.argument == "MODEL":
+        required.append("model")
+    elif command.takes_model:
+        optional.append("model")
+    optional += ["x", "y"] if command.rows else ["config"]
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in required]
+    return parameters + [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in optional]
+
+
+def python_keywords(command: Command) -> list[str]:
+    """The function's keywords that are not options."""
+    if command.rows is None:
+        return []
+    other_rows = {"training": ["test"], "test": ["train"], "either": ["train", "test"]}[command.rows]
+    return ["groups", *other_rows, *(["accountant"] if command.takes_model else []), "config"]
+
+
+def function_of(command: Command) -> Callable[..., Any]:
+    """The function that runs `command`. A keyword that it does not take raises `InputError`, as its flag would."""
+    positional = positional_parameters(command)
+    accepted = Signature([*positional, Parameter("keywords", Parameter.VAR_KEYWORD)])
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        from dpaudit.api.calling import call
+
+        given = accepted.bind(*arguments, **keywords).arguments
+        return call(command, given | given.pop("keywords", {}))
+
+    names = [*python_keywords(command), *(describe_option(name).key for name in command.options)]
+    shown = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names]
+    function.__signature__ = Signature([*positional, *shown])  # type: ignore[attr-defined]
+    function.__name__ = function.__qualname__ = command.name.replace("-", "_")
+    function.__module__ = "dpaudit.api"
+    function.__doc__ = cleandoc(command.python_help)
+    return function

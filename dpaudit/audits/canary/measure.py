@@ -1,0 +1,84 @@
+"""Training once with canaries, and guessing which of them were included."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from dpaudit.audits.canary.gradient import gradient_canary_scores
+from dpaudit.audits.canary.mechanism import WithCanaries
+from dpaudit.audits.canary.result import CanaryResult
+from dpaudit.data.dataset import Dataset, Rows, Source
+from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError
+from dpaudit.evaluation.predict import predict
+from dpaudit.privacy.one_run import best_bound
+from dpaudit.privacy.randomness import Randomness
+from dpaudit.results import Check
+from dpaudit.subject.subject import Subject
+from dpaudit.training.devices import find_device
+from dpaudit.training.fit import fit
+from dpaudit.training.mechanisms import MECHANISMS, PoissonRecords
+from dpaudit.training.plan import FitSpec, plan_fit
+from dpaudit.training.spec import TrainingSpec
+from dpaudit.training.start import starting_point
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class CanarySpec:
+    """The kind of canary, and how many."""
+
+    kind: Literal["gradient", "input"] = "gradient"
+    count: int | None = None
+
+
+def audit_with_canaries(source: Source, data: DataSpec, asked: TrainingSpec, spec: CanarySpec) -> CanaryResult:
+    """A lower bound on the true ε of the recipe, beside the one that it claims."""
+    if MECHANISMS[asked.mechanism] is not PoissonRecords or asked.model.init:
+        raise InputError("canary audits one run of DP-SGD on records: leave out --user, --hidden-state and --init.")
+    start = starting_point(source, data, asked)
+    plan = plan_fit(start, asked)
+    privacy = plan.privacy()
+    rng = Randomness(asked.seed).generator()
+    if spec.kind == "gradient":
+        included = rng.random(spec.count or 10_000) < 0.5
+        scores = gradient_canary_scores(plan, included)
+    else:
+        included = rng.random(spec.count or min(1000, len(start.dataset.test))) < 0.5
+        scores = _input_canary_scores(plan, start.dataset, included, rng)
+    found = best_bound(scores, included, privacy.delta or asked.target.delta or 1e-5, 1 - CONFIDENCE)
+    result = CanaryResult(
+        epsilon_lower_bound=found.epsilon,
+        confidence=CONFIDENCE,
+        verdict="no claim",
+        kind=spec.kind,
+        canaries=len(included),
+        guesses=found.guesses,
+        right_guesses=found.right,
+        strategies=found.strategies,
+        **Subject("trained for this audit", start.model, start.dataset, privacy, asked, plan.recipe).common(),
+    )
+    if privacy.epsilon is None:
+        return result
+    if found.epsilon <= privacy.epsilon:
+        return result.replace(verdict="not refuted")
+    failed = Check(rule="claimed_epsilon", limit=privacy.epsilon, value=found.epsilon, ci=None, verdict="fail")
+    return result.replace(verdict="refuted", checks=[failed])
+
+
+def _input_canary_scores(plan: FitSpec, dataset: Dataset, included: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Canaries are mislabelled test rows, and a score is the final model's confidence in the wrong label."""
+    train, test, count = dataset.train, dataset.test, len(included)
+    if count > len(test):
+        raise InputError(
+            f"Input canaries are mislabelled test rows, of which there are {len(test):,}. Lower --canaries."
+        )
+    classes = len(dataset.layout.classes)
+    canaries = test.take(rng.permutation(len(test))[:count])
+    canaries = canaries.relabelled((canaries.y + rng.integers(1, classes, count)) % classes)
+    rows = Rows(np.concatenate([train.x, canaries.x[included]]), np.concatenate([train.y, canaries.y[included]]))
+    mechanism = WithCanaries(plan.recipe, len(train), plan.mechanism.noise, expected_canaries=count // 2)
+    fit(replace(plan, rows=rows, mechanism=mechanism), "Training with canaries")
+    return predict(plan.model, canaries, find_device(plan.compute.device)).confidence

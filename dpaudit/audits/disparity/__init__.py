@@ -1,0 +1,1 @@
+"""Which classes and groups are served worse, and how much of that is due to privacy?"""

@@ -1,0 +1,103 @@
+"""Disparity from a table of predictions, made by any framework. Nothing here imports torch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dpaudit import notices
+from dpaudit.audits.disparity.measure import measure_disparity
+from dpaudit.audits.disparity.result import Baseline, DisparityResult
+from dpaudit.audits.disparity.spec import PredictionsSpec
+from dpaudit.data.column import MISSING, Column, concatenate, tidy
+from dpaudit.data.groups import read_groups
+from dpaudit.data.spec import DataSpec
+from dpaudit.data.table import Table
+from dpaudit.data.table_reader import read_table
+from dpaudit.data.table_source import labelled_rows, read_classes
+from dpaudit.errors import InputError, listing
+from dpaudit.evaluation.examples import Examples
+from dpaudit.privacy.statement import Privacy
+
+
+def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
+    """Read the table, and slice it."""
+    data = spec.data
+    if not data.label or not spec.column:
+        raise InputError("--predictions needs --label COL and --prediction COL, to name those two columns.")
+    asked = {"--prediction": spec.column}
+    if spec.baseline_column:
+        asked["--baseline-prediction"] = spec.baseline_column
+    wanted = [data.label, *asked.values(), *data.group, *data.bin]
+    table = read_table(spec.path, data, wanted, only_wanted=True)
+    table, labels = labelled_rows(table, table.find(data.label, "--label"), data.keep_case)
+    predicted = [_predicted(table, table.find(name, flag), labels, spec) for flag, name in asked.items()]
+    classes = data.classes or _classes(labels, predicted, data.keep_case)
+    label, prediction, *others = [_positions(column, classes, table, data) for column in (labels, *predicted)]
+    examples = Examples(classes, label, read_groups(table, data), prediction)
+    baseline = None
+    if others:
+        other = replace(examples, prediction=others[0])
+        examples = examples.beside(other)
+        baseline = Baseline(kind="predictions", accuracy=other.correct.mean())
+    return DisparityResult(
+        **measure_disparity(examples, spec.positive, baseline).fields(),
+        privacy=Privacy.unknown("only the model's predictions were given"),
+        setup={"predictions": table.name, "test rows": f"{len(table):,}"},
+    )
+
+
+def _positions(column: Column, classes: list[str], table: Table, data: DataSpec) -> np.ndarray:
+    positions = column.lookup(classes, data.keep_case)
+    if (positions < 0).any():
+        raise InputError(f"{table.name} holds {listing(column.take(positions < 0).present())}, which --classes lacks.")
+    return positions
+
+
+def _predicted(table: Table, header: str, labels: Column, spec: PredictionsSpec) -> Column:
+    if spec.threshold is None:
+        column = _named_classes(table, header, labels, spec.data.keep_case)
+        missing = column.lookup([MISSING]) == 0
+    else:
+        scores = table.numbers(header, "With --threshold, predictions must be scores.")
+        column = _thresholded(scores >= spec.threshold, labels, spec)
+        missing = np.isnan(scores)
+    if missing.any():
+        raise InputError(
+            f"{table.name}, line {table.lines[missing.argmax()]}: {header!r} is missing, as in {missing.sum():,} rows "
+            "in all. Leaving them out could flatter the model, so fill or remove them yourself."
+        )
+    return column
+
+
+def _named_classes(table: Table, header: str, labels: Column, keep_case: bool) -> Column:
+    values, is_text = table.parse(header)
+    has_fractions = not is_text.any() and (np.nan_to_num(values, posinf=0, neginf=0) % 1).any()
+    if has_fractions and len(labels.names) == 2 and (table.columns[header].lookup(labels.names) < 0).any():
+        raise InputError(f"Column {header!r} holds scores, not classes. Pass --threshold 0.5, or your own.")
+    return read_classes(table, header, keep_case)
+
+
+def _thresholded(is_positive: np.ndarray, labels: Column, spec: PredictionsSpec) -> Column:
+    classes = spec.data.classes or list(labels.names)
+    positive = Column.of([spec.positive or classes[-1]]).lookup(classes)[0]
+    if len(classes) != 2 or positive < 0:
+        raise InputError(f"--threshold needs two classes, one of them --positive; there are {listing(classes)}.")
+    return Column(np.where(is_positive, positive, 1 - positive), tuple(classes))
+
+
+def _classes(labels: Column, predicted: list[Column], keep_case: bool) -> list[str]:
+    """The labels' classes, and then any that are only ever predicted."""
+    strangers = []
+    for column in predicted:
+        is_unknown = column.lookup(labels.names, keep_case) < 0
+        if is_unknown.all():
+            raise InputError(
+                f"The predictions ({listing(column.names, 3)}) share no value with the labels "
+                f"({listing(labels.names, 3)}). Write both with the same class names."
+            )
+        strangers.append(column.take(is_unknown))
+        if is_unknown.any():
+            notices.warn("predictions-unmatched", values=strangers[-1].present())
+    with notices.ignored():  # Each column's merged spellings were reported as it was read.
+        extra = tidy(concatenate(strangers), "the predictions", keep_case).present()
+    return [*labels.names, *extra]

@@ -1,0 +1,20 @@
+"""Whatever a command measured, for the gate and the findings to read."""
+
+from dataclasses import dataclass
+
+from dpaudit.audits.disparity.result import Disparity
+from dpaudit.audits.fnr.result import Fnr
+from dpaudit.audits.membership.result import Membership
+from dpaudit.audits.robustness.result import Robustness
+from dpaudit.privacy.statement import Privacy
+
+
+@dataclass(frozen=True)
+class Figures:
+    """An audit that did not run is None."""
+
+    privacy: Privacy
+    disparity: Disparity | None = None
+    fnr: Fnr | None = None
+    attack: Robustness | None = None
+    membership: Membership | None = None

@@ -1,0 +1,1 @@
+"""The feature-to-noise ratio: whose features drown in the noise?"""

@@ -1,0 +1,1 @@
+"""Everything that applies, in one report."""

@@ -1,0 +1,70 @@
+"""Running each audit that applies to a subject."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.disparity.of_model import check_options, full_disparity_of
+from dpaudit.audits.disparity.spec import DisparitySpec
+from dpaudit.audits.figures import Figures
+from dpaudit.audits.fnr.measure import measure_fnr
+from dpaudit.audits.full.findings import findings
+from dpaudit.audits.full.result import AuditResult
+from dpaudit.audits.membership.measure import measure_membership
+from dpaudit.audits.membership.spec import MembershipSpec
+from dpaudit.audits.robustness.measure import measure_robustness
+from dpaudit.audits.train.result import Training
+from dpaudit.errors import InputError
+from dpaudit.subject.baseline import attach_baseline
+from dpaudit.subject.spec import BaselineSpec
+from dpaudit.subject.subject import Subject
+
+Section = TypeVar("Section")
+
+
+@dataclass(frozen=True)
+class AuditSpec:
+    """Each section's spec. Membership inference runs only if it has one."""
+
+    disparity: DisparitySpec
+    baseline: BaselineSpec
+    attack: AttackSpec
+    membership: MembershipSpec | None
+    skip: tuple[str, ...]
+
+
+def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None = None) -> tuple[AuditResult, Figures]:
+    """`training` describes the run, if the subject was trained for this audit."""
+    skipped: dict[str, str] = {}
+
+    def section(name: str, run: Callable[[], Section]) -> Section | None:
+        if name in spec.skip:
+            skipped[name] = f"--skip {name} was given."
+            return None
+        try:
+            return run()
+        except InputError as error:
+            skipped[name] = str(error)
+            return None
+
+    check_options(subject, spec.disparity)
+    if spec.baseline.path or spec.baseline.twin:
+        attach_baseline(subject, spec.baseline)  # It was asked for by name, so a failure is an error.
+    elif subject.privacy.is_non_private:
+        skipped["twin"] = "The model is not private, so there is no cost of privacy to measure."
+    else:
+        section("twin", lambda: attach_baseline(subject, replace(spec.baseline, twin=True)))
+    disparity = full_disparity_of(subject, spec.disparity)
+    fnr = section("fnr", lambda: measure_fnr(subject, what_if=training is None))
+    attack = section("attack", lambda: measure_robustness(subject, spec.attack))
+    membership = None
+    if asked := spec.membership:
+        membership = section("membership", lambda: measure_membership(subject, asked))
+    figures = Figures(subject.privacy, disparity, fnr, attack, membership)
+    result = AuditResult(
+        findings=findings(figures), disparity=disparity, fnr=fnr, attack=attack, skipped=skipped, **subject.common()
+    )
+    if spec.membership:
+        result = result.replace(membership=membership)
+    return result.with_known(train=training), figures

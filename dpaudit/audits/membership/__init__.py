@@ -1,0 +1,1 @@
+"""Membership inference: what leaks in practice, and about whom?"""

@@ -1,0 +1,1 @@
+"""How much accuracy survives an adversary, and for whom?"""

@@ -1,0 +1,54 @@
+"""Attacking a subject and its baseline, and slicing what survives."""
+
+from dataclasses import replace
+
+from dpaudit import notices
+from dpaudit.attacks.run import attack_rows
+from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.robustness.result import AtRadius, Robustness
+from dpaudit.data.dataset import Layout
+from dpaudit.data.kinds import kind_of
+from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.partitions import partitions_of
+from dpaudit.evaluation.predict import predict
+from dpaudit.evaluation.slices import breakdown, overall
+from dpaudit.subject.subject import Subject
+
+
+def measure_robustness(subject: Subject, spec: AttackSpec) -> Robustness:
+    """Robust accuracy in every slice, at each radius."""
+    rows, device, baseline = subject.dataset.test, subject.device, subject.baseline
+    clean = subject.examples.beside(baseline.examples if baseline else None)
+    if spec.rows and spec.rows < len(rows):
+        rows = rows.take(spec.sample(len(rows)))
+        clean = predict(subject.model, rows, device).beside(predict(baseline.model, rows, device) if baseline else None)
+    radii = spec.radii_for(subject.dataset.layout)
+    _warn_of_huge_radius(subject.dataset.layout, spec.norm, max(radii))
+    attacked = attack_rows(subject.model, rows, clean, radii, spec, device)
+    others: list[Examples | None] = [None] * len(attacked)
+    if baseline and clean.baseline:
+        # Only the baseline's accuracy is reported, which is quicker to find.
+        found = attack_rows(baseline.model, rows, clean.baseline, radii, replace(spec, accuracy_only=True), device)
+        others = [each.examples for each in found]
+        if masked := next((each.masking for each in found if each.masking), None):
+            notices.warn("baseline-gradients-masked", reason=masked)
+    if masked := next((each.masking for each in attacked if each.masking), None):
+        notices.warn("gradients-masked", reason=masked)
+    partitions = partitions_of(clean)
+    results = []
+    for each, other in zip(attacked, others, strict=True):
+        figures = breakdown(each.examples.beside(other), partitions).fields()
+        result = AtRadius(**figures, norm=spec.norm, radius=each.radius, broken_by=each.broken_by)
+        results.append(result.with_known(masked_gradients=each.masking))
+    return Robustness(clean=overall(clean), strength=spec.strength, results=results)
+
+
+def _warn_of_huge_radius(layout: Layout, norm: str, radius: float) -> None:
+    kind = kind_of(layout)
+    span = kind.radius_span(layout)
+    if norm != "linf" or span is None or radius < span:
+        return
+    if kind.has_columns:
+        notices.warn("radius-spans-columns", radius=radius)
+    else:
+        notices.warn("radius-spans-range", radius=radius)

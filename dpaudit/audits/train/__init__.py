@@ -1,0 +1,1 @@
+"""Train with DP-SGD; what ε was spent?"""

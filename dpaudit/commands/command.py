@@ -1,0 +1,69 @@
+"""What an entry of the registry holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from dpaudit import config
+
+if TYPE_CHECKING:
+    from dpaudit.audits.figures import Figures
+    from dpaudit.commands.request import Request
+    from dpaudit.results import Result
+
+# The headings of `dpaudit --help`.
+CORE, MORE, PRIVACY = "Train and audit", "Explore", "Audit the privacy itself"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A result, with the figures that a policy judges. Without them, it has only the checks that it made itself."""
+
+    result: "Result"
+    figures: "Figures | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """One command. Its flags, help, Python function, schema and reference entry all follow from this."""
+
+    name: str
+    position: int  # Commands are listed in this order.
+    panel: str = CORE
+    question: str
+    example: str
+    argument: Literal["MODEL", "[MODEL]", "CONFIG", "KIND"] | None = None
+    options: tuple[str, ...]  # It takes these, and refuses any other.
+    common: tuple[str, ...]  # Those that `--help` shows.
+    flag_defaults: dict[str, Any] = field(default_factory=dict)  # For the command line alone.
+    run: Callable[["Request"], Answer]  # It imports what it needs itself, so that `--help` stays quick.
+    result: str  # Its result's class, as `module:name`.
+    # In Python: what `x` and `y` are. `either` means training rows if there is no model, and else test rows.
+    rows: Literal["training", "test", "either"] | None = None
+    needs_test_rows: bool = True
+    takes_module: bool = False  # Although it has no MODEL argument.
+    python_help: str
+
+    @property
+    def takes_model(self) -> bool:
+        """Whether its Python function begins with a model."""
+        return self.takes_module or self.argument in ("MODEL", "[MODEL]")
+
+
+def options(*groups: type[config.Options] | str) -> tuple[str, ...]:
+    """The names of whole groups of options and of single ones, each once."""
+    names: list[str] = []
+    for group in groups:
+        names += [group] if isinstance(group, str) else list(group.model_fields)
+    return tuple(dict.fromkeys(names))
+
+
+# Sets of options that several commands take.
+GATED = options("policy", "point_estimates", "max_epsilon", config.RunOptions)
+GATED_ON_ACCURACY = options("min_accuracy", "max_gap", *GATED)
+DATA = options(config.SourceOptions, config.ColumnOptions)
+TRAINING = options(
+    *DATA, config.ModelOptions, config.PrivacyOptions, config.RecipeOptions, config.RemedyOptions, config.UserOptions
+)
+OPENING = options(*DATA, "arch", "mean", "std", "outputs", "heads", "trust", "delta", "user")
+STATED_RECIPE = options("epochs", "steps", "batch_size", "optimizer", "momentum", "weight_decay", "average")

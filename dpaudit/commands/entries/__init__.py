@@ -1,0 +1,1 @@
+"""One module for each command, with its `COMMAND`. The registry finds them."""

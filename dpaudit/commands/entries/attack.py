@@ -1,0 +1,52 @@
+"""`attack`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED_ON_ACCURACY, OPENING, STATED_RECIPE, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    subject = request.open()
+    from dpaudit.audits.disparity.of_model import disparity_of
+    from dpaudit.audits.figures import Figures
+    from dpaudit.audits.robustness.measure import measure_robustness
+    from dpaudit.audits.robustness.result import AttackResult
+    from dpaudit.commands import resolve
+    from dpaudit.subject.baseline import attach_baseline
+
+    settings = request.settings
+    attach_baseline(subject, resolve.baseline(settings))
+    disparity = disparity_of(subject, resolve.disparity(settings))
+    robustness = measure_robustness(subject, resolve.attack(settings))
+    result = AttackResult(**robustness.fields(), **subject.common())
+    return Answer(result, Figures(subject.privacy, disparity=disparity, attack=robustness))
+
+
+COMMAND = Command(
+    name="attack",
+    position=40,
+    question="How much accuracy survives an adversary, and for whom?",
+    example="attack model.pt --radius 2/255 --radius 8/255",
+    argument="MODEL",
+    options=options(
+        config.AttackOptions,
+        *OPENING,
+        config.BaselineOptions,
+        *STATED_RECIPE,
+        "positive",
+        "min_robust_accuracy",
+        *GATED_ON_ACCURACY,
+    ),
+    common=(
+        *("radius", "norm", "strength", "attack_rows", "twin", "data", "group", "arch", "bounds"),
+        *("min_robust_accuracy", "policy", "report", "as_json"),
+    ),
+    run=_run,
+    result="dpaudit.audits.robustness.result:AttackResult",
+    rows="test",
+    python_help="Robust accuracy on the test rows `x` and `y`, at each `radius`.",
+)

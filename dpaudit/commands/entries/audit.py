@@ -1,0 +1,66 @@
+"""`audit`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED, TRAINING, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    from dpaudit.commands import resolve
+    from dpaudit.gate.regression import read_report, regressions
+
+    settings = request.settings
+    earlier = read_report(settings.against) if settings.against else None
+    trained = request.train() if request.model is None else None
+    subject = trained.subject if trained else request.open(retrains=settings.membership)
+    from dpaudit.audits.full.run import AuditSpec, audit_subject
+    from dpaudit.audits.train.measure import describe_training
+
+    spec = AuditSpec(
+        disparity=resolve.disparity(settings),
+        baseline=resolve.baseline(settings),
+        attack=resolve.attack(settings),
+        membership=resolve.membership(settings) if settings.membership else None,
+        skip=tuple(settings.skip),
+    )
+    training = describe_training(trained, resolve.saving(settings)) if trained else None
+    result, figures = audit_subject(subject, spec, training)
+    if earlier:
+        result = result.replace(checks=regressions(earlier, figures))
+    return Answer(result, figures)
+
+
+COMMAND = Command(
+    name="audit",
+    position=60,
+    question="All that applies, in one report, judged against a policy. Without a model, trains one first.",
+    example="audit model.pt --policy policy.yaml --report report.html",
+    argument="[MODEL]",
+    options=options(
+        config.AuditOptions,
+        *TRAINING,
+        config.SaveOptions,
+        config.BaselineOptions,
+        config.DisparityOptions,
+        config.AttackOptions,
+        config.MembershipOptions,
+        config.ExecutorOptions,
+        config.GateOptions,
+        *GATED,
+    ),
+    common=(
+        *("data", "label", "group", "arch", "epsilon", "out", "radius", "skip", "membership"),
+        *("policy", "max_epsilon", "against", "seed", "report", "as_json"),
+    ),
+    run=_run,
+    result="dpaudit.audits.full.result:AuditResult",
+    rows="either",
+    python_help="""Disparity with a twin, feature-to-noise ratios and an attack, on the test rows `x` and `y`.
+
+    Without a model, one is trained first, and `x` and `y` are its training rows unless `train=` gives those.
+    """,
+)

@@ -1,0 +1,61 @@
+"""`budget`."""
+
+import dataclasses
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import DATA, GATED, PRIVACY, Answer, Command, options
+from dpaudit.config.described import flag_of
+from dpaudit.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+# Each kind is the module of its name in `dpaudit.budgets`. These are the options that it cannot do without.
+KINDS = {
+    "dpsgd": (),
+    "hidden-state": ("records", "epochs", "lr", "convexity", "smoothness"),
+    "shuffle": ("users", "local_epsilon"),
+    "random-init": (),
+    "init": (),
+}
+
+
+def _run(request: "Request") -> Answer:
+    from dpaudit.audits.figures import Figures
+    from dpaudit.commands import resolve
+
+    kind, settings = str(request.kind), request.settings
+    if kind not in KINDS:
+        raise InputError(f"Unknown kind of budget {kind!r}. {suggest(kind, KINDS)}")
+    if absent := [flag_of(name) for name in KINDS[kind] if getattr(settings, name) is None]:
+        raise InputError(f"budget {kind} needs {' and '.join(absent)}.")
+    module = import_module(f"dpaudit.budgets.{kind.replace('-', '_')}")
+    takes_data = any(field.name == "data" for field in dataclasses.fields(module.Spec))
+    others = {"data": resolve.data(settings)} if takes_data else {}
+    result = module.budget(resolve.by_name(module.Spec, settings, **others))
+    return Answer(result, Figures(result.privacy))
+
+
+COMMAND = Command(
+    name="budget",
+    position=110,
+    panel=PRIVACY,
+    question="What does a mechanism cost, with no training? KIND is dpsgd, hidden-state, shuffle, random-init or init.",
+    example="budget dpsgd --sigma 1 --sample-rate 0.01 --steps 1000 --delta 1e-5",
+    argument="KIND",
+    options=options(
+        *("sigma", "epsilon", "delta", "clip", "epochs", "steps", "batch_size", "lr", "momentum", "width"),
+        config.BudgetOptions,
+        *DATA,
+        *GATED,
+    ),
+    common=(
+        *("sigma", "epsilon", "delta", "sample_rate", "records", "batch_size", "steps", "epochs"),
+        *("users", "local_epsilon", "max_epsilon", "report", "as_json"),
+    ),
+    run=_run,
+    result="dpaudit.budgets.result:BudgetResult",
+    python_help='What a mechanism costs, as in `budget("dpsgd", sigma=1, sample_rate=0.01, steps=1000)`.',
+)

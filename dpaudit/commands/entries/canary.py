@@ -1,0 +1,35 @@
+"""`canary`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED, PRIVACY, TRAINING, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    settings, source = request.settings, request.source()
+    from dpaudit.audits.canary.measure import CanarySpec, audit_with_canaries
+    from dpaudit.audits.figures import Figures
+    from dpaudit.commands import resolve
+
+    spec = CanarySpec(settings.canary_kind, settings.canaries)
+    result = audit_with_canaries(source, resolve.data(settings), resolve.training(settings), spec)
+    return Answer(result, Figures(result.privacy))
+
+
+COMMAND = Command(
+    name="canary",
+    position=90,
+    panel=PRIVACY,
+    question="Is the claimed ε believable? Trains once with canaries, and exits 1 if they refute it.",
+    example="canary --epsilon 4",
+    options=options(config.CanaryOptions, *TRAINING, *GATED),
+    common=("canary_kind", "canaries", "data", "label", "epsilon", "sigma", "arch", "seed", "report", "as_json"),
+    run=_run,
+    result="dpaudit.audits.canary.result:CanaryResult",
+    rows="training",
+    python_help="A lower bound on the ε of a training recipe, from one run on the training rows `x` and `y`.",
+)

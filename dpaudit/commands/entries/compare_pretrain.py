@@ -1,0 +1,52 @@
+"""`compare-pretrain`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED, TRAINING, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    settings, source = request.settings, request.source()
+    from dpaudit.audits.figures import Figures
+    from dpaudit.commands import resolve
+    from dpaudit.studies.pretrain.run import compare_pretraining
+    from dpaudit.studies.pretrain.spec import PretrainSpec
+
+    spec = PretrainSpec(
+        data=resolve.data(settings),
+        training=resolve.training(settings),
+        public=resolve.public(settings),
+        attack=resolve.attack(settings),
+        executor=resolve.executor(settings),
+        scratch_lr=settings.scratch_lr,
+        seeds=settings.seeds,
+    )
+    result = compare_pretraining(source, spec)
+    return Answer(result, Figures(result.privacy))
+
+
+COMMAND = Command(
+    name="compare-pretrain",
+    position=50,
+    question="Does public pre-training help or hurt at equal ε, as the data shifts?",
+    example="compare-pretrain --data digits --shift 0 --shift 90",
+    options=options(
+        config.PretrainOptions,
+        *TRAINING,
+        *("radius", "norm", "strength", "attack_steps", "attack_rows"),
+        config.ExecutorOptions,
+        *GATED,
+    ),
+    common=(
+        *("data", "label", "group", "epsilon", "public_data", "backbone", "shift", "shift_kind"),
+        *("seeds", "workers", "report", "as_json"),
+    ),
+    run=_run,
+    result="dpaudit.studies.pretrain.result:PretrainResult",
+    rows="training",
+    python_help="Private fine-tuning against private training from scratch, on the training rows `x` and `y`.",
+)

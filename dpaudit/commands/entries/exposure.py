@@ -1,0 +1,39 @@
+"""`exposure`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import DATA, PRIVACY, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    from dpaudit.commands import resolve
+    from dpaudit.data.assemble import training_dataset
+
+    settings = request.settings
+    dataset = training_dataset(request.source(), resolve.data(settings))
+    from dpaudit.audits.exposure.measure import ExposureSpec, measure_exposure
+
+    spec = resolve.by_name(
+        ExposureSpec, settings, depth=settings.kernel_depth, sample_seed=settings.split_seed, seed=settings.seed or 0
+    )
+    return Answer(measure_exposure(dataset, spec))
+
+
+COMMAND = Command(
+    name="exposure",
+    position=100,
+    panel=PRIVACY,
+    question="Which records are most exposed?",
+    example="exposure --data digits --record 5 --report query.png",
+    options=options(config.ExposureOptions, *DATA, "user", config.RunOptions),
+    common=("data", "label", "group", "top", "record", "max_records", "kernel", "report", "as_json"),
+    run=_run,
+    result="dpaudit.audits.exposure.result:ExposureResult",
+    rows="training",
+    needs_test_rows=False,
+    python_help="The leave-one-out distinguishability of the training rows `x` and `y`.",
+)

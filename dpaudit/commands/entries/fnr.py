@@ -1,0 +1,41 @@
+"""`fnr`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit.commands.command import GATED, TRAINING, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    from dpaudit.audits.figures import Figures
+    from dpaudit.audits.fnr.measure import measure_fnr, piloted_subject
+    from dpaudit.audits.fnr.result import FnrResult
+    from dpaudit.commands import resolve
+
+    if request.model is None:
+        subject = piloted_subject(request.source(), resolve.data(request.settings), resolve.training(request.settings))
+    else:
+        subject = request.open()
+    result = FnrResult(**measure_fnr(subject, what_if=request.model is not None).fields(), **subject.common())
+    return Answer(result, Figures(result.privacy, fnr=result))
+
+
+COMMAND = Command(
+    name="fnr",
+    position=30,
+    question="Feature-to-noise ratio: whose features drown in the noise? Without a model, before training.",
+    example="fnr --data digits --epsilon 1",
+    argument="[MODEL]",
+    options=options(*TRAINING, *GATED),
+    common=(
+        *("data", "label", "group", "arch", "epsilon", "sigma", "clip", "batch_size", "epochs"),
+        *("policy", "report", "as_json"),
+    ),
+    run=_run,
+    result="dpaudit.audits.fnr.result:FnrResult",
+    rows="training",
+    needs_test_rows=False,
+    python_help="Feature-to-noise ratios of the training rows `x` and `y`. Without a model, before training.",
+)

@@ -1,0 +1,63 @@
+"""`sweep`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED, MORE, TRAINING, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    from dpaudit.commands import resolve
+    from dpaudit.commands.grid import expand
+    from dpaudit.files import check_outputs
+    from dpaudit.studies.sweep.spec import PointSpec, SweepSpec
+
+    settings = request.settings
+    seeds = settings.seeds or 3
+    points = []
+    for label, own in expand(settings, seeds):
+        check_outputs(settings.report, own.inputs_read())
+        specs = resolve.data(own), resolve.training(own), resolve.attack(own), resolve.public(own)
+        points.append(PointSpec(label, *specs, twin_lr=own.twin_lr))
+    spec = SweepSpec(
+        points=points,
+        seeds=seeds,
+        audits=tuple(settings.audits),
+        positive=settings.positive,
+        policy=request.policy,
+        executor=resolve.executor(settings),
+        data_name=settings.data,
+    )
+    from dpaudit.studies.sweep.run import run_sweep
+
+    return Answer(run_sweep(spec))
+
+
+COMMAND = Command(
+    name="sweep",
+    position=70,
+    panel=MORE,
+    question="How do these answers move with ε, σ or any other setting?",
+    example="sweep sample_configs/remedies.yaml --data digits --workers 2",
+    argument="CONFIG",
+    options=options(
+        config.SweepOptions,
+        "seeds",
+        config.ExecutorOptions,
+        *TRAINING,
+        config.AttackOptions,
+        *("twin_lr", "positive", "public_data", "public_fraction", "shift", "shift_kind"),
+        config.GateOptions,
+        *GATED,
+    ),
+    common=(
+        *("data", "label", "group", "epsilon", "audits", "seeds", "workers", "scheduler"),
+        *("policy", "report", "as_json"),
+    ),
+    run=_run,
+    result="dpaudit.studies.sweep.result:SweepResult",
+    python_help="A grid of runs. `grid=` and `methods=` may be given here or in the config.",
+)

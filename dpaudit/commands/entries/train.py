@@ -1,0 +1,46 @@
+"""`train`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED_ON_ACCURACY, TRAINING, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    trained = request.train()
+    from dpaudit.audits.disparity.of_model import disparity_of
+    from dpaudit.audits.figures import Figures
+    from dpaudit.audits.train.measure import describe_training
+    from dpaudit.audits.train.result import TrainResult
+    from dpaudit.commands import resolve
+
+    subject, settings = trained.subject, request.settings
+    result = TrainResult(**describe_training(trained, resolve.saving(settings)).fields(), **subject.common())
+    figures = Figures(subject.privacy, disparity=disparity_of(subject, resolve.disparity(settings)))
+    return Answer(result.holding(subject.model), figures)
+
+
+COMMAND = Command(
+    name="train",
+    position=10,
+    question="Train with DP-SGD; what ε was spent?",
+    example="train --data adult.csv --label Salary --group sex --epsilon 1",
+    options=options(*TRAINING, config.SaveOptions, "positive", *GATED_ON_ACCURACY),
+    common=(
+        *("data", "test_data", "label", "group", "drop", "user", "epsilon", "delta", "no_privacy"),
+        *("arch", "epochs", "batch_size", "lr", "out", "release", "seed", "policy", "report", "as_json"),
+    ),
+    flag_defaults={"out": "model.pt"},
+    run=_run,
+    result="dpaudit.audits.train.result:TrainResult",
+    rows="training",
+    takes_module=True,
+    python_help="""Train a copy of `model`, or a built-in architecture. The result's `model` is the trained classifier.
+
+    `x` and `y` are the training rows. `test=(x, y)` gives test rows; otherwise some are held out.
+    Nothing is saved unless `out=` or `release=` is given.
+    """,
+)

@@ -1,0 +1,68 @@
+"""One call of a command: its options, and whatever else the caller passed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dpaudit import notices
+from dpaudit.commands import resolve
+from dpaudit.config import Settings
+from dpaudit.config.described import flag_of
+from dpaudit.data.assemble import load_source
+from dpaudit.data.dataset import Source
+from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError
+from dpaudit.gate.policy import Policy
+from dpaudit.notices import Notice
+
+if TYPE_CHECKING:
+    from dpaudit.subject.subject import Subject
+    from dpaudit.subject.training import Trained
+
+_TRAINING_ONLY = ("lr", "epsilon", "no_privacy", "out", "release", "init", "backbone")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Only Python callers pass a module as the model, rows of their own, or an accountant."""
+
+    settings: Settings
+    config: str | Path | None = None
+    kind: str | None = None
+    model: Any = None
+    rows: Callable[[DataSpec], Source] | None = None
+    accountant: Any = None
+    warnings: tuple[Notice, ...] = ()  # From reading the options.
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The rules to judge by."""
+        return resolve.policy(self.settings)
+
+    def source(self) -> Source:
+        """The rows given, or else those that the options name."""
+        data = resolve.data(self.settings)
+        return self.rows(data) if self.rows else load_source(data)
+
+    def open(self, retrains: bool = False) -> "Subject":
+        """The model given, with its data. A command that `retrains` models like it has a use for --lr."""
+        if self.model is None:
+            raise InputError("Name a model file, as in `dpaudit disparity model.pt`, or make one with `dpaudit train`.")
+        from dpaudit.subject.opening import open_subject
+
+        source = self.source() if self.rows else None
+        subject = open_subject(self.model, resolve.opening(self.settings), source, self.accountant)
+        unused = [name for name in _TRAINING_ONLY if name in self.settings.flags and not (retrains and name == "lr")]
+        if unused:
+            notices.warn("options-unused", flags=[flag_of(name) for name in unused])
+        return subject
+
+    def train(self) -> "Trained":
+        """A model trained as the options say, and saved if they name a file."""
+        settings, source = self.settings, self.source()  # Bad data is refused before torch is loaded.
+        from dpaudit.subject.training import train_subject
+
+        data, asked, saving = resolve.data(settings), resolve.training(settings), resolve.saving(settings)
+        return train_subject(source, data, asked, saving, self.model)

@@ -1,0 +1,79 @@
+"""Running any command: from the options given to a judged result, with its reports."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dpaudit import notices
+from dpaudit.commands import resolve
+from dpaudit.commands.command import Command
+from dpaudit.commands.registry import COMMANDS
+from dpaudit.commands.request import Request
+from dpaudit.config import build_settings
+from dpaudit.config.described import describe_option
+from dpaudit.errors import InputError, suggest
+from dpaudit.files import check_outputs
+from dpaudit.results import Result
+
+
+def make_request(command: Command, given: Mapping[str, Any], argument: Any, config: str | Path | None) -> Request:
+    """Check the options that were `given` for this call, and put them over the config's. None means not given."""
+    given = {key: value for key, value in given.items() if value is not None}
+    for key in given:
+        _refuse_if_foreign(command, key)
+    kind = argument if command.argument == "KIND" else None
+    with notices.collect() as warnings:
+        settings = build_settings(given, config, kind)
+    return Request(settings, config, kind, model=None if kind else argument, warnings=tuple(warnings))
+
+
+def _keys(command: Command) -> list[str]:
+    return [describe_option(name).key for name in command.options]
+
+
+def _refuse_if_foreign(command: Command, key: str) -> None:
+    if key in _keys(command):
+        return
+    if takers := [other.name for other in COMMANDS.values() if key in _keys(other)]:
+        raise InputError(f"{command.name} has no option {key!r}. It belongs to {', '.join(takers)}.")
+    raise InputError(f"Unknown option {key!r}. {suggest(key, _keys(command))}")
+
+
+def outputs_of(command: Command, request: Request) -> list[str]:
+    """Every file that this call will write."""
+    paths: list[str | None] = list(request.settings.report)
+    if "out" in command.options and (request.model is None or command.takes_module):
+        saving = resolve.saving(request.settings)
+        paths += [saving.out, saving.release, saving.heads]
+    return [path for path in paths if path]
+
+
+def answer(command: Command, request: Request) -> Result:
+    """Run the command and judge it. Output paths and the policy are checked first, so that a slip costs no work."""
+    named = [path for path in (request.model, request.config) if isinstance(path, str | Path)]
+    check_outputs(outputs_of(command, request), [*request.settings.inputs_read(), *named])
+    with notices.collect() as warnings:
+        notices.repeat(request.warnings)
+        try:
+            result = _judged(command, request)
+        except InputError as error:
+            # A wrong guess at an encoding can be why a name was not found.
+            guesses = [each.text for each in warnings if each.code == "encoding-guessed"]
+            error.args = (" ".join([str(error), *dict.fromkeys(guesses)]),)
+            raise
+    return result.with_warnings(warnings)
+
+
+def _judged(command: Command, request: Request) -> Result:
+    policy = request.policy if "policy" in command.options else None
+    found = command.run(request)
+    if policy is None or found.figures is None:
+        return found.result
+    return found.result.replace(checks=policy.judge(found.figures) + found.result.checks)
+
+
+def with_flag_defaults(command: Command, request: Request) -> Request:
+    """The request with the command line's own defaults, where neither a flag nor the config says otherwise."""
+    unset = {key: value for key, value in command.flag_defaults.items() if getattr(request.settings, key) is None}
+    return replace(request, settings=request.settings.replace(**unset))

@@ -1,0 +1,88 @@
+"""Arrays of numbers, in their own units."""
+
+import math
+
+import numpy as np
+
+from dpaudit.data import transforms
+from dpaudit.data.dataset import Layout, Part
+from dpaudit.data.kinds.base import Fitting, Kind, Shift
+from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError
+from dpaudit.notices import Notice, caveat
+
+SLACK = 1e-6  # Of the range: rounding may leave a pixel at -3e-8.
+
+
+class ArrayKind(Kind):
+    """Every value is a number, and all share one range."""
+
+    name = "array"
+
+    def fit_layout(self, fitting: Fitting) -> tuple[Layout, list[Notice]]:
+        x, bounds = fitting.train.array, fitting.spec.bounds
+        caveats = []
+        if bounds is None:
+            low = min(x.min(), fitting.test.array.min(initial=np.inf))
+            high = max(x.max(), fitting.test.array.max(initial=-np.inf))
+            bounds = self.guess_bounds(low, high)
+            caveats.append(caveat("scale-from-data"))
+        layout = Layout(kind=self.name, shape=x.shape[1:], classes=fitting.classes, bounds=bounds)
+        if fitting.for_foreign_model:
+            return layout, caveats
+        return _with_scaling(layout, x), caveats
+
+    def guess_bounds(self, low: float, high: float) -> tuple[float, float] | None:
+        """The usual range that values from `low` to `high` seem to be in."""
+        return (0.0, 1.0) if low >= -SLACK and high <= 1 + SLACK else None
+
+    def encode(self, part: Part, layout: Layout, spec: DataSpec, name: str) -> np.ndarray:
+        x = _in_shape(part.array, layout.shape, name)
+        if x.dtype != np.uint8:
+            _check_bounds(x, layout, name)
+            return x
+        if layout.bounds == (0, 255):
+            return x.astype(np.float32)
+        if layout.bounds != (0, 1):
+            raise InputError(f"{name} holds 8-bit images, but the model was trained on other units. Convert them.")
+        return x
+
+    def stand_ins(self, layout: Layout, like: np.ndarray, count: int) -> np.ndarray:
+        largest = 255 if like.dtype == np.uint8 else 1
+        shares = np.random.default_rng(0).random((count, *like.shape[1:]))
+        return (shares * largest).astype(like.dtype)
+
+    def shifted(self, x: np.ndarray, layout: Layout, shift: Shift, spec: DataSpec) -> np.ndarray:
+        if shift.kind == "noise" and shift.amount > 0:
+            return transforms.add_noise(x, shift.amount, layout.bounds, spec.split_seed + len(x))
+        return super().shifted(x, layout, shift, spec)
+
+
+def _with_scaling(layout: Layout, x: np.ndarray) -> Layout:
+    if layout.bounds:
+        low, high = layout.bounds
+        return layout.replace(center=[low], scale=[high - low])
+    sample = x[:: max(1, x.size // 2**23)].astype(float)
+    axis = 0 if x.ndim == 2 else None  # A flat record's values are separate features, each with a scale of its own.
+    center = np.atleast_1d(sample.mean(axis))
+    scale = np.atleast_1d(sample.std(axis))
+    return layout.replace(center=center.tolist(), scale=np.where(scale > 0, scale, 1).tolist())
+
+
+def _in_shape(x: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """Axes of length one may come and go."""
+    if [size for size in x.shape[1:] if size > 1] != [size for size in shape if size > 1]:
+        raise InputError(f"The model takes inputs of shape {shape}, but {name} has {x.shape[1:]}.")
+    return x if x.shape[1:] == shape else x.reshape(len(x), *shape)
+
+
+def _check_bounds(x: np.ndarray, layout: Layout, name: str) -> None:
+    if layout.bounds is None or not len(x):
+        return
+    low, high = layout.bounds
+    least, most = float(x.min()), float(x.max())
+    if max(low - least, most - high) > SLACK * (high - low) or math.isnan(least):
+        raise InputError(
+            f"{name} has values from {least:g} to {most:g}, outside the bounds [{low:g}, {high:g}]. "
+            "Rescale the data, or declare the range that the model was trained on with --bounds."
+        )

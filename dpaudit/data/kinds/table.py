@@ -1,0 +1,74 @@
+"""Tables of named columns, each of numbers or of categories."""
+
+import numpy as np
+
+from dpaudit.data import table_features
+from dpaudit.data.dataset import Feature, Layout, Part
+from dpaudit.data.kinds.base import DEFAULT_RADII, Fitting, Kind
+from dpaudit.data.spec import DataSpec
+from dpaudit.notices import Notice, caveat
+
+
+class TableKind(Kind):
+    """A record holds each number in the user's units, and each category as its index."""
+
+    name = "table"
+    has_columns = True
+
+    def fit_layout(self, fitting: Fitting) -> tuple[Layout, list[Notice]]:
+        table, spec = fitting.train.table, fitting.spec
+        excluded = set(fitting.source.not_features)
+        caveats = []
+        if fitting.for_foreign_model:
+            features = table_features.numeric_features(table, excluded, spec)
+        else:
+            features, derived = table_features.fit_features(table, spec, excluded)
+            if derived:
+                caveats.append(caveat("columns-from-data", columns=len(derived)))
+        shape = (len(features),)
+        return Layout(
+            kind=self.name, shape=shape, classes=fitting.classes, label=spec.label, features=features
+        ), caveats
+
+    def encode(self, part: Part, layout: Layout, spec: DataSpec, name: str) -> np.ndarray:
+        return table_features.encode(part.table, layout.features, spec.keep_case)
+
+    def fits(self, layout: Layout) -> bool:
+        return layout.shape == (len(layout.features),)
+
+    def stand_ins(self, layout: Layout, like: np.ndarray, count: int) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        x = np.zeros((count, len(layout.features)))
+        for record in x:
+            for index, feature in enumerate(layout.features):
+                if feature.categories is None:
+                    record[index] = feature.center + feature.scale * rng.normal()
+        return x
+
+    def for_release(self, layout: Layout) -> Layout:
+        """A column's least and greatest values are single people's."""
+        features = [each.replace(low=0, high=0) if _has_measured_range(each) else each for each in layout.features]
+        return layout.replace(features=features)
+
+    def from_release(self, layout: Layout, x: np.ndarray) -> Layout:
+        """Attacks need a range for each column."""
+        lows = np.nan_to_num(np.fmin.reduce(x)).tolist()
+        highs = np.nan_to_num(np.fmax.reduce(x)).tolist()
+        features = [
+            each.replace(low=low, high=high) if _has_measured_range(each) else each
+            for each, low, high in zip(layout.features, lows, highs, strict=True)
+        ]
+        return layout.replace(features=features)
+
+    def movable_columns(self, layout: Layout) -> list[int]:
+        return [index for index, each in enumerate(layout.features) if each.categories is None and each.high > each.low]
+
+    def radius_span(self, layout: Layout) -> float:
+        return 1.0
+
+    def default_radii(self, layout: Layout, norm: str) -> list[float]:
+        return DEFAULT_RADII["linf"]
+
+
+def _has_measured_range(feature: Feature) -> bool:
+    return feature.categories is None and not feature.declared

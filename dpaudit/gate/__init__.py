@@ -1,0 +1,1 @@
+"""Judging figures: by a policy's rules, and against an earlier report."""

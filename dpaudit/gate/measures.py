@@ -1,0 +1,133 @@
+"""From an audit's figures to the one number that a rule limits."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dpaudit import stats
+from dpaudit.audits.disparity.result import Disparity
+from dpaudit.audits.fnr.result import Fnr
+from dpaudit.audits.membership.result import Membership
+from dpaudit.audits.robustness.result import AtRadius
+from dpaudit.evaluation.gaps import Gap
+from dpaudit.evaluation.slices import Slice
+from dpaudit.evaluation.worst import worst_slice
+from dpaudit.privacy.statement import Privacy
+from dpaudit.record import Interval
+
+_NO_GROUPS = "there are no groups; pass --group"
+_NO_BASELINE = "there is no baseline; pass --twin or --baseline"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A rule's figure. Without a value the rule is undecided, unless it `fails` outright."""
+
+    value: float | None = None
+    ci: Interval | None = None
+    subject: str | None = None
+    doubt: str | None = None  # With a doubt the rule can fail, but never pass.
+    fails: bool = False
+
+
+def privacy_figure(privacy: Privacy, value: float | None) -> Measure:
+    """ε or δ. A model known to have no privacy fails, and an unknown one is undecided."""
+    if privacy.epsilon is None:
+        return Measure(doubt=privacy.reason, fails=privacy.is_non_private)
+    return Measure(value)
+
+
+def lowest_accuracy(slices: list[Slice]) -> Measure:
+    """The accuracy of the worst slice."""
+    measured = [each for each in slices if each.accuracy is not None]
+    if not measured:
+        return Measure(doubt=_NO_GROUPS)
+    worst = worst_slice(measured)
+    n, accuracy = np.array([[each.n, each.accuracy] for each in measured]).T
+    return Measure(
+        worst.accuracy,
+        stats.minimum_interval(np.round(accuracy * n), n),
+        subject=worst.title if len(slices) > 1 else None,
+        doubt=next((f"no test rows for {each.title}" for each in slices if not each.n), None),
+    )
+
+
+def widest_gap(disparity: Disparity, gaps: dict[str, Gap] | None, if_none: str = _NO_GROUPS) -> Measure:
+    """The widest of some named gaps."""
+    if not gaps:
+        return Measure(doubt=if_none)
+    doubt = next((gap.reason for gap in gaps.values() if gap.reason), None)
+    if disparity.collapsed is not None:
+        doubt = "the model predicts one class"
+    measured = {name: gap for name, gap in gaps.items() if gap.value is not None}
+    if not measured:
+        return Measure(doubt=doubt)
+    name = max(measured, key=lambda name: measured[name].value or 0.0)
+    low, high = np.array([gap.ci for gap in measured.values()]).max(0).tolist()
+    return Measure(measured[name].value, (low, high), f"{name}: {measured[name].worst}", doubt)
+
+
+def intersection_gap(disparity: Disparity) -> Measure:
+    """The accuracy gap between intersections of groups."""
+    gap = disparity.gaps.intersection
+    return widest_gap(disparity, {"groups": gap} if gap else None, "it needs two or more --group columns")
+
+
+def rate_gap(disparity: Disparity, gaps: dict[str, Gap] | None) -> Measure:
+    """The widest gap in a rate at which the positive class is predicted."""
+    return widest_gap(disparity, gaps, "it needs --group, and two classes or --positive")
+
+
+def privacy_cost(disparity: Disparity) -> Measure:
+    """The overall accuracy lost to privacy."""
+    if disparity.baseline is None:
+        return Measure(doubt=_NO_BASELINE)
+    return Measure(disparity.overall.privacy_cost, disparity.overall.privacy_cost_ci, doubt=disparity.baseline.problem)
+
+
+def privacy_cost_gap(disparity: Disparity) -> Measure:
+    """The widest gap in that loss, between classes or between one column's groups."""
+    costs = disparity.gaps.privacy_cost
+    if costs is None or disparity.baseline is None:
+        return Measure(doubt=_NO_BASELINE)
+    gaps = {"class": costs.by_class} | {f"group {title}": gap for title, gap in costs.group.items()}
+    measure = widest_gap(disparity, gaps)
+    return replace(measure, doubt=measure.doubt or disparity.baseline.problem)
+
+
+def lowest_robust_accuracy(at: AtRadius, slices: list[Slice]) -> Measure:
+    """The accuracy of the worst of these slices, at this radius."""
+    measure = lowest_accuracy(slices)
+    radius = f"{at.norm} radius {at.radius:.4g}"
+    measure = replace(measure, subject=f"{measure.subject}, {radius}" if measure.subject else radius)
+    return replace(measure, doubt=f"masked gradients: {at.masked_gradients}") if at.masked_gradients else measure
+
+
+def lowest_ratio(fnr: Fnr) -> Measure:
+    """The lowest feature-to-noise ratio of a class or cell."""
+    signals = [*fnr.by_class, *fnr.by_cell]
+    doubt = next((f"{each.title}: {each.reason}" for each in signals if each.reason), None)
+    measured = [each for each in signals if each.ci is not None]
+    if not measured:
+        return Measure(doubt=doubt)
+    weakest = min(measured, key=lambda each: each.fnr or 0.0)
+    low, high = np.array([each.ci for each in measured]).min(0).tolist()
+    return Measure(weakest.fnr, (low, high), weakest.title, doubt)
+
+
+def best_auc(membership: Membership) -> Measure:
+    """The highest AUC of any attack."""
+    return _best_attack(membership, [Measure(each.auc, each.ci, each.attack) for each in membership.attacks])
+
+
+def best_true_positive_rate(membership: Membership) -> Measure:
+    """The highest true-positive rate of any attack, at 1% false positives."""
+    found = [Measure(each.tpr_at_fpr["0.01"], each.tpr_ci["0.01"], each.attack) for each in membership.attacks]
+    return _best_attack(membership, found)
+
+
+def _best_attack(membership: Membership, found: list[Measure]) -> Measure:
+    if any(each.value is None for each in found):
+        return Measure(doubt=membership.attacks[0].reason)
+    low, high = np.array([each.ci for each in found]).max(0).tolist()
+    return replace(max(found, key=lambda each: each.value or 0.0), ci=(low, high))

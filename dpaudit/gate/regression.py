@@ -1,0 +1,92 @@
+"""Comparing an audit with an earlier report."""
+
+import json
+from typing import Any
+
+from dpaudit import stats
+from dpaudit.audits.disparity.result import Disparity
+from dpaudit.audits.figures import Figures
+from dpaudit.audits.robustness.result import Robustness
+from dpaudit.errors import InputError
+from dpaudit.evaluation.slices import Slice
+from dpaudit.files import read_bytes
+from dpaudit.privacy.statement import Privacy
+from dpaudit.results import Check, Result
+from dpaudit.text import decode_text
+
+_DROP = "max_accuracy_drop"
+
+
+def read_report(path: str) -> Figures:
+    """The figures in a JSON report of `audit`, `disparity` or `attack`."""
+    text = decode_text(read_bytes(path, 2**28), path).text
+    try:
+        report: Any = json.loads(text)
+        result = Result.model_validate(report)
+        sections = report if result.command == "audit" else {result.command: report}
+        disparity, attack = sections.get("disparity"), sections.get("attack")
+        figures = Figures(
+            result.privacy,
+            disparity=Disparity.model_validate(disparity) if disparity else None,
+            attack=Robustness.model_validate(attack) if attack else None,
+        )
+    except (ValueError, RecursionError):
+        raise InputError(f"{path} is not a JSON report of this version of dpaudit. Write one with --report.") from None
+    if not (figures.disparity or figures.attack):
+        raise InputError(f"{path} is a {result.command} report. --against needs one of audit, disparity or attack.")
+    return figures
+
+
+def regressions(old: Figures, new: Figures) -> list[Check]:
+    """Checks that no accuracy has fallen beyond chance, and that the privacy is no weaker."""
+    return _accuracy_checks(old, new) + _privacy_checks(old.privacy, new.privacy)
+
+
+def _accuracies(figures: Figures) -> dict[str, tuple[Slice, str | None]]:
+    """Every measured accuracy by name, with any doubt about it."""
+    found: dict[str, tuple[Slice, str | None]] = {}
+    if disparity := figures.disparity:
+        for each in (disparity.overall, *disparity.by_class, *disparity.by_group, *disparity.by_cell):
+            found[each.title] = each, None
+    if figures.attack:
+        for at in figures.attack.results:
+            for each in (at.overall, *at.by_class, *at.by_group):
+                found[f"{each.title} at {at.norm} radius {at.radius:.6g}"] = each, at.masked_gradients
+    return {name: entry for name, entry in found.items() if entry[0].n}
+
+
+def _accuracy_checks(old: Figures, new: Figures) -> list[Check]:
+    """Each accuracy that fell; or, if none did, the one that came closest."""
+    before, after = _accuracies(old), _accuracies(new)
+    shared = [name for name in before if name in after]
+    drops = [_drop(name, before[name][0], after[name][0], len(shared)) for name in shared]
+    drops.sort(key=lambda check: -(check.ci or (0, 0))[0])
+    checks = [check for check in drops if check.verdict == "fail"]
+    if drops and not checks:
+        checks = [drops[0].replace(reason=f"none of {len(shared)} accuracies fell beyond sampling noise")]
+    if lost := [name for name in before if name not in after or after[name][1]]:
+        reason = f"{len(lost)} earlier figure(s) could not be measured now, such as {lost[0]}"
+        checks.append(Check(rule=_DROP, limit=0, value=None, ci=None, verdict="inconclusive", reason=reason))
+    return checks
+
+
+def _drop(name: str, old: Slice, new: Slice, comparisons: int) -> Check:
+    assert old.accuracy is not None and new.accuracy is not None
+    hits = round(old.accuracy * old.n), round(new.accuracy * new.n)
+    ci = stats.difference_interval(hits, (old.n, new.n), stats.TAIL / comparisons)
+    check = Check(rule=_DROP, limit=0, value=old.accuracy - new.accuracy, ci=ci, verdict="pass", subject=name)
+    return check.replace(verdict="fail") if stats.clearly_above(ci, 0) else check
+
+
+def _privacy_checks(was: Privacy, now: Privacy) -> list[Check]:
+    if was.epsilon is None:
+        return []
+    limit = 1.01 * was.epsilon  # Calibration lands anywhere within 1% of its target.
+    check = Check(rule="max_epsilon_rise", limit=limit, value=now.epsilon, ci=None, verdict="pass")
+    if now.epsilon is None:
+        return [check.replace(verdict="fail" if now.is_non_private else "inconclusive", reason=now.reason)]
+    if now.epsilon > limit:
+        return [check.replace(verdict="fail")]
+    if (now.delta or 0) > (was.delta or 0):
+        return [check.replace(verdict="inconclusive", reason="δ is larger than before")]
+    return [check]

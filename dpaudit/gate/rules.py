@@ -1,0 +1,91 @@
+"""The policy rules: which figure each one judges."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dpaudit.audits.figures import Figures
+from dpaudit.gate import measures
+from dpaudit.gate.measures import Measure
+
+_AUDIT_NAMES = {"attack": "the attack", "membership": "membership inference"}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`read` takes the field of `Figures` that `section` names. A share's limit cannot exceed 1."""
+
+    section: str
+    read: Callable[[Any], Measure]
+    help: str
+    is_share: bool = True
+
+    def measure(self, figures: Figures) -> Measure:
+        """The rule's figure, or a doubt if its audit did not run."""
+        section = getattr(figures, self.section)
+        if section is None:
+            return Measure(doubt=f"{_AUDIT_NAMES.get(self.section, self.section)} did not run")
+        return self.read(section)
+
+
+RULES = {
+    "max_epsilon": Rule(
+        "privacy",
+        lambda privacy: measures.privacy_figure(privacy, privacy.epsilon),
+        "ε. A non-private model fails; an unknown ε is undecided.",
+        is_share=False,
+    ),
+    "max_delta": Rule("privacy", lambda privacy: measures.privacy_figure(privacy, privacy.delta), "δ."),
+    "min_accuracy": Rule("disparity", lambda found: measures.lowest_accuracy([found.overall]), "Overall accuracy."),
+    "min_class_accuracy": Rule(
+        "disparity", lambda found: measures.lowest_accuracy(found.by_class), "The worst class's accuracy."
+    ),
+    "min_group_accuracy": Rule(
+        "disparity",
+        lambda found: measures.lowest_accuracy(found.single_groups),
+        "The worst group's accuracy, in any one column.",
+    ),
+    "min_cell_accuracy": Rule(
+        "disparity", lambda found: measures.lowest_accuracy(found.by_cell), "The worst accuracy of a class in a group."
+    ),
+    "max_class_gap": Rule(
+        "disparity",
+        lambda found: measures.widest_gap(found, {"class": found.gaps.by_class}),
+        "The accuracy gap between classes.",
+    ),
+    "max_group_gap": Rule(
+        "disparity",
+        lambda found: measures.widest_gap(found, found.gaps.group),
+        "The widest accuracy gap between one column's groups.",
+    ),
+    "max_intersection_gap": Rule("disparity", measures.intersection_gap, "The accuracy gap between intersections."),
+    "max_demographic_parity_gap": Rule(
+        "disparity", lambda found: measures.rate_gap(found, found.gaps.demographic_parity), "The gap in selection rate."
+    ),
+    "max_equalized_odds_gap": Rule(
+        "disparity",
+        lambda found: measures.rate_gap(found, found.gaps.equalized_odds),
+        "The larger of the true- and false-positive rate gaps.",
+    ),
+    "max_privacy_cost": Rule("disparity", measures.privacy_cost, "The overall accuracy lost to privacy."),
+    "max_privacy_cost_gap": Rule(
+        "disparity", measures.privacy_cost_gap, "The widest gap in that loss, between classes or groups."
+    ),
+    "min_robust_accuracy": Rule(
+        "attack",
+        lambda attack: measures.lowest_robust_accuracy(attack.results[-1], [attack.results[-1].overall]),
+        "Robust accuracy at the largest radius.",
+    ),
+    "min_group_robust_accuracy": Rule(
+        "attack",
+        lambda attack: measures.lowest_robust_accuracy(attack.results[-1], attack.results[-1].single_groups),
+        "The same, for the worst group.",
+    ),
+    "min_fnr": Rule(
+        "fnr", measures.lowest_ratio, "The lowest feature-to-noise ratio of a class or cell.", is_share=False
+    ),
+    "max_membership_auc": Rule("membership", measures.best_auc, "The best membership attack's AUC."),
+    "max_membership_tpr": Rule(
+        "membership", measures.best_true_positive_rate, "Its true-positive rate at 1% false positives."
+    ),
+}

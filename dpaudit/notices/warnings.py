@@ -1,0 +1,119 @@
+"""The English of every warning. `{names:list4}` quotes up to four names, and `{flags:and}` joins them all."""
+
+WARNINGS = {
+    # Text and tables.
+    "encoding-guessed": "{file} is not UTF-8, so it was read as {encoding}. Use --encoding if names look wrong.",
+    "title-rows": "Skipped {rows} title row(s) above the header on line {line} of {file}.",
+    "rows-skipped": "Skipped notes, totals or repeated headers in {file}, on line(s) {lines:list8}.",
+    "column-unnamed": "Column {position} of {file} has no name and was left out.",
+    "column-nested": "Column {column!r} of {file} holds an index or nested values and was left out.",
+    "column-empty": "Column {column!r} is empty and was left out.",
+    "column-free-text": (
+        "Column {column!r} looks like an identifier, a date or free text ({distinct:,} distinct values) "
+        "and was left out. --categorical keeps it; --drop silences this."
+    ),
+    "column-identifier": (
+        "Column {column!r} looks like a row number or identifier and was left out. "
+        "Declaring it under `ranges` keeps it; --drop silences this."
+    ),
+    "column-mixed": "Column {column!r} mixes numbers and text, so it was read as categories.",
+    "values-unseen": "Column {column!r} has values that the model never saw, read as missing: {values:list4}.",
+    "spellings-merged": (
+        "In {where}, spellings that differ only in case, spaces or a trailing . or .0 were merged: "
+        "{spellings:list6}. --keep-case keeps letter case apart."
+    ),
+    "group-missing": "{rows:,} rows have no {column!r} ({marks}); they form the group (missing).",
+    "label-missing": "{rows:,} rows of {file} have no {column!r} and were left out (the first is on line {line}).",
+    "labels-numbered": "The numbered labels were read as positions in the classes {classes:list4}.",
+    "predictions-unmatched": "These predictions match no label, and count as wrong: {values:list8}.",
+    # Arrays and images.
+    "labels-one-hot": "The labels are one-hot; each was read as the index of its 1.",
+    "channels-last": "The images in {file} were read as height × width × channel.",
+    "pixels-to-255": "The pixels run from 0 to 255, and attack radii are in those units.",
+    "pixels-unbounded": "The images have no known range, so attacks on them are unbounded. Declare it with --bounds.",
+    "folders-unused": "In {folder}, these folders were not used: {names:list8}.",
+    "files-skipped": "Skipped in {folder}, as they are not images of a class: {names:list3}.",
+    "images-resized": "{images:,} images were resized to {width}×{height} pixels.",
+    "images-converted": "{images:,} images were converted to 8-bit {mode}.",
+    "images-without-metadata": "{images:,} images are not in {file}; they form the group (missing).",
+    "public-images-converted": "The public images were converted to the private ones' shape, {shape}.",
+    # Which rows are scored.
+    "users-without-head": "{rows:,} test rows were left out: their users have no training rows, and so no head.",
+    "users-in-both-splits": (
+        "These users are in both the training and the test rows, which flatters accuracy on new users: {users:list3}."
+    ),
+    "chance-duplicates": "{rows:,} test rows equal a training row, no more than in the held-out split.",
+    "training-rows-left-out": "{rows:,} of {total:,} rows were left out, because the model was trained on them.",
+    "training-rows-unknown": (
+        "Every row of {data} was scored, and this model file cannot tell which of them it was trained on. "
+        "Training rows would flatter it: pass held-out rows only."
+    ),
+    # Other people's models.
+    "input-reshaped": "The model is given inputs of shape {shape}.",
+    "outputs-are-probabilities": (
+        "The model's outputs were recognised as probabilities. --outputs logits overrides that."
+    ),
+    "pixels-unnormalised": "The model gets pixels from 0 to 1. If it was trained on others, declare --mean and --std.",
+    "class-order-guessed": "The model's outputs were taken to mean {classes:list4}. --classes sets the order.",
+    "delta-assumed": "Opacus does not store δ, so ε is given at δ = 1e-5. --delta sets another.",
+    "recipe-guessed": "The model's recipe is unknown, so defaults stand in. --epochs and --batch-size set it.",
+    "preprocessing-unused": "--mean, --std and --outputs were not used: a dpaudit model holds its own preprocessing.",
+    "options-unused": "{flags:and} had no effect, since the model is already trained.",
+    # Training.
+    "batch-capped": "The batch size was capped at the {units:,} training {unit}.",
+    "delta-too-large": (
+        "δ = {delta:g} is at least 1/N for N = {units:,}, so the guarantee would allow whole records to be "
+        "published. Use --delta {advised:g} or less."
+    ),
+    "clipping-unused": "--clip, --clipping and --delta have no effect with --no-privacy.",
+    "converted-to-float32": (
+        "The model was converted to 32-bit floats, since a 16-bit sum would round past the clip norm."
+    ),
+    "slower-engine": "The {refused} engine cannot clip this model: {reason}. The slower {used} engine was used.",
+    "resumed": "Resumed after step {step:,} of {steps:,}.",
+    "nothing-to-resume": "There was no {file} to resume, so training started from the beginning.",
+    "release-not-private": "{file} was trained without privacy. Think twice before you share it.",
+    "release-seeded": (
+        "{file} was trained with --seed, which lets its holder remove the noise. Think twice before you share it."
+    ),
+    # Audits.
+    "too-many-cells": "Class × {column!r} has over {limit:,} cells, the limit, and was left out.",
+    "too-many-intersections": (
+        "The group columns have {combinations:,} combinations, over the limit of {limit:,}, "
+        "so intersections were left out. Name fewer columns, or bin them."
+    ),
+    "predicts-one-class": (
+        "The model predicts one class, {name!r}, for {share:.1%} of the rows. "
+        "Small gaps between groups say nothing in its favour."
+    ),
+    "twin-unfit": (
+        "The cost of privacy is understated, because {problem}. Set --twin-lr, or name a better model with --baseline."
+    ),
+    "baseline-unfit": "The cost of privacy is understated, because {problem}. Name a better one.",
+    "baseline-private": (
+        "The baseline is itself private (ε = {epsilon:.3g}), so the cost shown is only the difference between the two."
+    ),
+    "images-need-baseline": "--show-images needs --twin or --baseline, to tell which images privacy broke.",
+    "features-from-test-rows": "The training rows are not at hand, so features and shares come from the test rows.",
+    "ratios-what-if": "These ratios are for the options given, not for those that the model was trained by.",
+    "radius-spans-range": "The radius {radius:g} spans the whole input range. Did you mean R/255?",
+    "radius-spans-columns": (
+        "The radius {radius:g} spans the whole input range. On a table it is a share of each column's range."
+    ),
+    "gradients-masked": (
+        "The gradients look masked: {reason}. The true robust accuracy may be far lower, so no gate passes on it. "
+        "Attack a version without rounding, a saturated softmax or randomness."
+    ),
+    "baseline-gradients-masked": "The baseline's gradients look masked ({reason}), so it may be less robust.",
+    "references-not-private": (
+        "The reference models are not private, which may weaken the attacks. To train them like the model, "
+        "state its --sigma, --clip and --lr."
+    ),
+    "records-sampled": "A random {scored:,} of the {rows:,} training rows were scored. See --max-records.",
+    # Studies.
+    "attack-not-run": "No attack was run. {reason}",
+    "robust-accuracy-too-high": "Some robust accuracies may be too high: {reason}.",
+    "sweep-twin-unfit": "A twin is less accurate than a private model, so its cost of privacy is understated.",
+    "runs-failed": "{runs} run(s) failed, and are listed under failures.",
+    "cache-unwritable": "Finished runs could not be kept in {folder}. Free space, or set DPAUDIT_CACHE.",
+}

@@ -1,0 +1,87 @@
+"""The privacy record that every result and every stored model carries."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from dpaudit.notices import Notice, caveat, distinct
+from dpaudit.privacy.accounting import History
+from dpaudit.privacy.ledger import Ledger, history_of, is_poisson, spent_by
+from dpaudit.record import Record
+
+_FIGURES = ("epsilon", "delta", "noise_multiplier", "max_grad_norm", "sample_rate", "steps", "accountant")
+
+
+class Privacy(Record):
+    """What is known of a model's privacy. `reason` says why `epsilon` is null."""
+
+    epsilon: float | None
+    delta: float | None
+    noise_multiplier: float | None
+    max_grad_norm: float | None
+    sample_rate: float | None
+    steps: int | None
+    accountant: str | None
+    caveats: list[str]
+    notices: list[Notice] = Field(default_factory=list)  # The same caveats, with their codes.
+    unit: str = "record"
+    neighbours: str | None = None
+    batch_size: float | None = None
+    ledger: Ledger | None = None
+    history: History | None = None  # The ledger's Poisson entries, from which any accountant can recompute ε.
+    reason: str | None = None
+
+    @model_validator(mode="after")
+    def _has_both(self) -> Self:
+        if self.epsilon is not None and (self.delta is None or self.epsilon < 0):
+            raise ValueError("an ε needs a δ, and cannot be negative")
+        return self
+
+    @classmethod
+    def of(cls, **known: Any) -> "Privacy":
+        """A record in which every figure that is not given is null."""
+        return cls.model_validate(dict.fromkeys(_FIGURES) | {"caveats": []} | known)
+
+    @classmethod
+    def from_ledger(cls, ledger: Ledger, delta: float, **description: Any) -> "Privacy":
+        """The record of a training run. `description` tells readers about the run, and has no part in ε."""
+        epsilon, accountant = spent_by(ledger, delta)
+        steps = sum(entry.steps for entry in ledger)
+        privacy = cls.of(epsilon=epsilon, delta=delta, accountant=accountant, steps=steps, ledger=ledger, **description)
+        if is_poisson(ledger):
+            privacy = privacy.replace(history=history_of(ledger))
+        return privacy.with_caveats(caveat("one-run"))
+
+    @classmethod
+    def unknown(cls, reason: str) -> "Privacy":
+        """No ε can be given, for this reason."""
+        return cls.of(reason=reason)
+
+    @classmethod
+    def none(cls) -> "Privacy":
+        """A model known to be trained without privacy, as opposed to one whose privacy is unknown."""
+        return cls.of(reason="trained without privacy", noise_multiplier=0.0)
+
+    @property
+    def is_non_private(self) -> bool:
+        """Whether the model is known to have had no noise."""
+        return self.noise_multiplier == 0
+
+    def with_caveats(self, *added: Notice) -> "Privacy":
+        """A copy that also bears these caveats, each once."""
+        unique = distinct([*self.notices, *added])
+        return self.replace(notices=unique, caveats=[notice.text for notice in unique])
+
+    def limited_by(self, *added: Notice) -> "Privacy":
+        """The same, but only if there is an ε for them to limit."""
+        return self if self.epsilon is None else self.with_caveats(*added)
+
+
+def default_delta(records: int) -> float:
+    """The largest power of ten below 1 / records, and at most 1e-5."""
+    return float(f"1e-{max(5, len(str(records)))}")
+
+
+def averaged_noise(noise_multiplier: float, clip: float, batch_size: float) -> float:
+    """σ_n = zC/B: the noise's standard deviation on each coordinate of the averaged gradient."""
+    return noise_multiplier * clip / batch_size

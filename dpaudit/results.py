@@ -1,0 +1,58 @@
+"""What every result has in common."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import Field
+
+from dpaudit.notices import Notice, distinct
+from dpaudit.privacy.statement import Privacy
+from dpaudit.record import Interval, Record
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def worst_verdict(verdicts: Sequence[str]) -> Verdict | None:
+    """A failure outweighs an undecided rule, which outweighs a pass."""
+    order: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+    return next((verdict for verdict in order if verdict in verdicts), None)
+
+
+class Check(Record):
+    """One rule, judged."""
+
+    rule: str
+    limit: float
+    value: float | None
+    ci: Interval | None
+    verdict: Verdict
+    subject: str | None = None  # The slice or radius that the value belongs to.
+    reason: str | None = None
+
+
+class Result(Record):
+    """The answer of a command."""
+
+    schema_version: Literal[1] = 1
+    command: str
+    warnings: list[str] = Field(default_factory=list)
+    notices: list[Notice] = Field(default_factory=list)  # The same warnings, with their codes.
+    privacy: Privacy
+    setup: dict[str, str] = Field(default_factory=dict)  # What was audited and how, for readers.
+    checks: list[Check] = Field(default_factory=list)
+
+    @property
+    def gate(self) -> Verdict | None:
+        """The worst verdict of all checks, or None without any."""
+        return worst_verdict([check.verdict for check in self.checks])
+
+    @property
+    def exit_code(self) -> int:
+        """What the command line would exit with."""
+        return EXIT_CODES[self.gate]
+
+    def with_warnings(self, found: Sequence[Notice]) -> Self:
+        """A copy that lists each of these warnings once."""
+        unique = distinct(found)
+        return self.replace(notices=unique, warnings=[notice.text for notice in unique])

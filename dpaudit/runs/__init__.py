@@ -1,0 +1,1 @@
+"""Executing many independent runs, and keeping the finished ones."""

@@ -1,0 +1,1 @@
+"""Does public pre-training help or hurt at equal ε?"""

@@ -1,0 +1,78 @@
+"""Where public data comes from, and how it is shifted away from the private data."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dpaudit.data.dataset import Dataset, Layout, Rows
+from dpaudit.data.kinds import kind_of
+from dpaudit.data.kinds.base import Shift
+from dpaudit.data.layout import encode_rows
+from dpaudit.data.overlap import beyond_chance, duplicate_rate
+from dpaudit.data.sources import is_builtin, read_source
+from dpaudit.data.spec import DataSpec
+from dpaudit.data.splits import stratified_split
+from dpaudit.errors import InputError
+
+
+@dataclass(frozen=True)
+class PublicSpec:
+    """The public `source`, or else the `fraction` of the training rows to take as public; and how to shift it."""
+
+    source: str | None = None
+    fraction: float = 0.2
+    shifts: tuple[float, ...] = ()
+    shift_kind: str = "rotation"
+
+    def default_shifts(self, layout: Layout) -> list[float]:
+        """From none to a large one."""
+        if self.shift_kind == "noise":
+            return [0.0, 0.25, 0.5]
+        if self.shift_kind == "padding":
+            return [0.0, layout.shape[-1] // 4, layout.shape[-1] // 2]
+        return list(kind_of(layout).default_rotations)
+
+    def shifted(self, rows: Rows, layout: Layout, amount: float, data: DataSpec) -> Rows:
+        """The rows after a shift of this amount."""
+        if amount == 0:
+            return rows
+        return replace(rows, x=kind_of(layout).shifted(rows.x, layout, Shift(self.shift_kind, amount), data))
+
+
+def split_public(dataset: Dataset, data: DataSpec, spec: PublicSpec) -> tuple[Dataset, Dataset]:
+    """The private data set and the public one, which share no row."""
+    if spec.source:
+        return dataset, _named_public(dataset, spec.source, data)
+    if fresh := kind_of(dataset.layout).fresh_sample(data):
+        rows = encode_rows(fresh, dataset.layout, data, dataset.name)
+        return dataset, replace(dataset, name="a fresh synthetic sample", train=rows)
+    kept, given_up = stratified_split(dataset.train.y, spec.fraction, data.split_seed, stream=1)
+    if not len(given_up):
+        raise InputError("There are too few training rows to set some aside as public. Pass --public-data.")
+    private = replace(dataset, train=dataset.train.take(kept))
+    public = replace(dataset, name=f"{spec.fraction:.0%} of the training rows", train=dataset.train.take(given_up))
+    return private, public
+
+
+def _named_public(dataset: Dataset, name: str, data: DataSpec) -> Dataset:
+    reading = DataSpec(label=None if is_builtin(name) else data.label, keep_case=data.keep_case)
+    layout = dataset.layout
+    part = kind_of(layout).converted_to(layout, read_source(name, reading, layout).main)
+    if (part.labels.lookup(layout.classes, data.keep_case) < 0).any():
+        layout = layout.replace(classes=list(part.labels.names))
+    rows = encode_rows(part, layout, reading, name)
+    _refuse_overlap(dataset, rows, name)
+    return replace(dataset, name=name, layout=layout, train=rows)
+
+
+def _refuse_overlap(dataset: Dataset, public: Rows, name: str) -> None:
+    train, test, theirs = dataset.train.hashes(), dataset.test.hashes(), public.hashes()
+    # The rate comes from few rows, so it is doubled; and a larger public set holds more chance duplicates.
+    rate = 2 * duplicate_rate(test, train) * max(1, len(theirs) / len(train))
+    for split, hashes in (("training", train), ("test", test)):
+        is_shared = np.isin(hashes, theirs)
+        if beyond_chance(is_shared, rate):
+            raise InputError(
+                f"{is_shared.sum():,} of the private {split} rows are also in {name}, so they would be used without "
+                "privacy. Remove them, or leave out --public-data to set aside a disjoint share."
+            )

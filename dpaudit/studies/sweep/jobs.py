@@ -1,0 +1,154 @@
+"""One run of a sweep: what it does, and the key under which it is cached."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+import torch
+
+from dpaudit import notices
+from dpaudit.attacks.run import attack_rows
+from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.fnr.measure import measure_fnr
+from dpaudit.data.dataset import Dataset, Source
+from dpaudit.evaluation.predict import predict
+from dpaudit.models.factory import factory_file
+from dpaudit.privacy.statement import Privacy
+from dpaudit.runs import cache
+from dpaudit.studies.arms import pretrain, start_from_donor
+from dpaudit.studies.public_data import split_public
+from dpaudit.studies.sweep.finished import AttackFacts, Facts, Finished, arrays_of
+from dpaudit.studies.sweep.spec import PointSpec
+from dpaudit.subject.subject import Subject
+from dpaudit.subject.training import train_from
+from dpaudit.training.building import new_model
+from dpaudit.training.fit import fit
+from dpaudit.training.plan import FitSpec, schedule_fit
+from dpaudit.training.spec import TrainingSpec
+from dpaudit.training.start import Start, starting_point
+from dpaudit.training.transfer import Donor
+
+Pretrain = Callable[[Dataset, TrainingSpec], Donor]
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set that some points share."""
+
+    dataset: Dataset
+    digest: str
+    source: Source | None  # Kept only for --init, which encodes the rows its own way.
+
+
+@dataclass(frozen=True)
+class Job:
+    """One seed of a point, or its twin. `data` is the position of its data set."""
+
+    point: PointSpec
+    data: int
+    sets_public_aside: bool
+    audits: tuple[str, ...] = ()
+    repeat: int = 0
+    is_twin: bool = False
+
+
+def run_job(shared: list[Data], job: Job) -> Finished:
+    """Train and audit one model."""
+    with notices.collect() as warnings:
+        subject = _trained_twin(shared[job.data], job) if job.is_twin else _trained(shared[job.data], job)
+        arrays = {"label": subject.examples.label} | arrays_of("clean", subject.examples)
+        fnr = measure_fnr(subject, what_if=False) if "fnr" in job.audits else None
+        attack = None
+        if "attack" in job.audits:
+            attack, attacked = _attack(subject, replace(job.point.attack, seed=subject.stated.audit_seed))
+            arrays |= attacked
+    weights = [parameter.detach().flatten() for parameter in subject.model.parameters() if parameter.requires_grad]
+    facts = Facts(
+        privacy=subject.privacy,
+        classes=subject.examples.classes,
+        weight_norm=torch.cat(weights).norm().item(),
+        warnings=warnings,
+        fnr=fnr,
+        attack=attack,
+    )
+    return Finished(facts, arrays)
+
+
+def _start(data: Data, job: Job, asked: TrainingSpec, donor_from: Pretrain = pretrain) -> Start:
+    point = job.point
+    if data.source and asked.model.init:
+        return starting_point(data.source, point.data, asked)
+    if not job.sets_public_aside:
+        return Start(data.dataset, new_model(data.dataset, asked))
+    private, public = split_public(data.dataset, point.data, point.public)
+    donor = None
+    if point.public.shifts:
+        rows = point.public.shifted(public.train, public.layout, point.public.shifts[0], point.data)
+        donor = donor_from(replace(public, train=rows), asked)
+    return start_from_donor(private, donor, asked)
+
+
+def _trained(data: Data, job: Job) -> Subject:
+    asked = job.point.training.for_repeat(job.repeat)
+    return train_from(_start(data, job, asked), asked).subject
+
+
+def _twin(data: Data, job: Job, donor_from: Pretrain) -> tuple[FitSpec, Dataset]:
+    seed = job.point.training.audit_seed
+    asked = replace(job.point.training, seed=seed)
+    start = _start(data, job, asked, donor_from)
+    return schedule_fit(start, asked).twin(seed, job.point.twin_lr), start.dataset
+
+
+def _trained_twin(data: Data, job: Job) -> Subject:
+    twin, dataset = _twin(data, job, pretrain)
+    fit(twin)
+    return Subject("the twin", twin.model, dataset, Privacy.none(), job.point.training)
+
+
+def _attack(subject: Subject, spec: AttackSpec) -> tuple[AttackFacts, cache.Entry]:
+    chosen = spec.sample(len(subject.dataset.test))
+    rows = subject.dataset.test.take(chosen)
+    clean = predict(subject.model, rows, subject.device)
+    radii = spec.radii_for_study(subject.dataset.layout)
+    last = attack_rows(subject.model, rows, clean, radii, spec, subject.device)[-1]
+    facts = AttackFacts(norm=spec.norm, radius=last.radius, masked_gradients=last.masking, broken_by=last.broken_by)
+    return facts, {"attacked_rows": chosen} | arrays_of("attacked", last.examples)
+
+
+class Keys:
+    """Gives each job the key of all that determines its result. Each file is read once."""
+
+    def __init__(self, shared: list[Data]) -> None:
+        self.shared = shared
+        self.file_digest = functools.cache(cache.file_digest)
+
+    def of(self, job: Job) -> str:
+        """Twins that would come out the same get one key, so points that differ only in privacy share theirs."""
+        point, data = job.point, self.shared[job.data]
+        choice = point.training.model
+        files = (choice.init, choice.backbone, point.public.source, factory_file(choice.arch))
+        inputs = {
+            "rows": data.digest,
+            "reading": point.data.model_dump(exclude={"data", "test_data", "metadata"}),
+            "files": [self.file_digest(path) for path in files],
+            "model": asdict(replace(choice, trust=False)),
+            "public": asdict(point.public) if job.sets_public_aside else None,
+        }
+        return cache.cache_key("sweep", inputs, self._twin_parts(data, job) if job.is_twin else self._run_parts(job))
+
+    def _twin_parts(self, data: Data, job: Job) -> list[object]:
+        with notices.ignored():
+            twin, _ = _twin(data, job, _untrained_donor)
+        return ["twin", twin.model.spec.to_dict(), twin.recipe.to_dict(), twin.seed]
+
+    def _run_parts(self, job: Job) -> list[object]:
+        asked = job.point.training
+        computation = replace(asked, compute=replace(asked.compute, device="")).with_model(trust=False)
+        attack = asdict(job.point.attack) if "attack" in job.audits else None
+        return [asdict(computation), attack, job.audits, job.repeat]
+
+
+def _untrained_donor(public: Dataset, asked: TrainingSpec) -> Donor:
+    """Enough to plan a twin with, since its plan does not depend on the values of the weights."""
+    return Donor.of(new_model(public, asked.with_model(tune=None)))

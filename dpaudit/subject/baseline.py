@@ -1,0 +1,100 @@
+"""Giving a subject the non-private model that its cost of privacy is measured against."""
+
+import numpy as np
+
+from dpaudit import notices
+from dpaudit.data.kinds import kind_of
+from dpaudit.data.overlap import beyond_chance
+from dpaudit.errors import InputError
+from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.metrics import clearly_worse
+from dpaudit.evaluation.predict import predict
+from dpaudit.models.classifier import Classifier, ModelSpec
+from dpaudit.models.model_files import ModelFile, open_model_file
+from dpaudit.models.probing import wrap_network
+from dpaudit.subject.opening import foreign_network
+from dpaudit.subject.spec import BaselineSpec
+from dpaudit.subject.subject import Comparison, Subject
+from dpaudit.training.checkpoint import Stored, is_ours, restore
+from dpaudit.training.fit import fit
+
+
+def attach_baseline(subject: Subject, spec: BaselineSpec) -> None:
+    """Load or train the baseline, if one was asked for, and judge whether it is fit for use."""
+    if spec.path:
+        subject.baseline = _named(subject, spec.path)
+    elif spec.twin:
+        subject.baseline = _twin(subject, spec.twin_lr)
+
+
+def less_accurate(name: str, baseline: Examples, private: Examples) -> str | None:
+    """A baseline that is clearly worse than the private model cannot show what privacy costs."""
+    if not clearly_worse(baseline, private):
+        return None
+    return (
+        f"{name} is less accurate than the model ({baseline.correct.mean():.1%} against {private.correct.mean():.1%})"
+    )
+
+
+def _twin(subject: Subject, lr: float | None) -> Comparison:
+    twin = subject.fit_spec().twin(subject.stated.audit_seed, lr)
+    fitted = fit(twin, "Training the twin")
+    examples = predict(twin.model, subject.dataset.test, subject.device)
+    problem = _undertrained(twin.model, subject) or less_accurate("the twin", examples, subject.examples)
+    if problem:
+        notices.warn("twin-unfit", problem=problem)
+    return Comparison("twin", twin.model, examples, fitted.recipe.lr, problem)
+
+
+def _undertrained(twin: Classifier, subject: Subject) -> str | None:
+    train = subject.dataset.train
+    sample = train.take(np.unique(np.linspace(0, len(train) - 1, 2000).astype(int)))
+    own, private = predict(twin, sample, subject.device), predict(subject.model, sample, subject.device)
+    if not clearly_worse(own, private):
+        return None
+    return f"the twin undertrained (training accuracy {own.correct.mean():.1%} against {private.correct.mean():.1%})"
+
+
+def _named(subject: Subject, path: str) -> Comparison:
+    choice = subject.stated.model
+    file = open_model_file(path, choice.trust)
+    if is_ours(file):
+        model = _ours(subject, restore(file, path, choice.arch, choice.trust), path)
+    else:
+        model = _foreign(subject, file, path)
+    examples = predict(model, subject.dataset.test, subject.device)
+    problem = less_accurate("the baseline", examples, subject.examples)
+    if problem:
+        notices.warn("baseline-unfit", problem=problem)
+    return Comparison("model", model, examples, problem=problem)
+
+
+def _foreign(subject: Subject, file: ModelFile, path: str) -> Classifier:
+    choice, layout, spec = subject.stated.model, subject.dataset.layout, subject.model.spec
+    if spec.is_builtin:
+        if kind_of(layout).has_columns:
+            raise InputError(f"{path} does not share this model's encoding of the table. Use --twin instead.")
+        unscaled = layout.replace(center=[], scale=[])
+        spec = ModelSpec(arch="custom", layout=unscaled, mean=choice.mean or [], std=choice.std or [])
+    net = foreign_network(file, path, choice.arch)
+    model, outputs = wrap_network(net, spec, subject.dataset.test.x, choice.outputs, "last" in spec.input_form)
+    if outputs != len(layout.classes):
+        raise InputError(f"The baseline {path} scores {outputs} classes, not {len(layout.classes)}.")
+    return model
+
+
+def _ours(subject: Subject, stored: Stored, path: str) -> Classifier:
+    layouts = (subject.dataset.layout, stored.model.spec.layout)
+    ours, theirs = [(each.shape, each.classes, [(f.name, f.categories) for f in each.features]) for each in layouts]
+    if ours != theirs:
+        raise InputError(f"The baseline {path} has other inputs or classes. Train it on the same data, or use --twin.")
+    if stored.provenance:
+        seen = np.isin(subject.dataset.test.hashes(), stored.provenance.train_hashes)
+        if beyond_chance(seen, stored.provenance.duplicate_rate):
+            raise InputError(
+                f"The baseline {path} was trained on {seen.sum():,} of the test rows. "
+                "Train it with the same --split-seed and --test-fraction, or use --twin."
+            )
+    if stored.privacy.epsilon is not None:
+        notices.warn("baseline-private", epsilon=stored.privacy.epsilon)
+    return stored.model

@@ -1,0 +1,136 @@
+"""From a model file, ours or anyone's, to a subject."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from dpaudit import notices
+from dpaudit.data.assemble import assemble, load_source
+from dpaudit.data.column import Column
+from dpaudit.data.dataset import Dataset, Layout, Source
+from dpaudit.data.kinds import kind_of
+from dpaudit.data.provenance import reload
+from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError, listing
+from dpaudit.files import check_outputs
+from dpaudit.models.classifier import ModelSpec, build_classifier
+from dpaudit.models.factory import is_factory
+from dpaudit.models.model_files import ModelFile, open_model_file
+from dpaudit.models.personal import PersonalHeads
+from dpaudit.models.probing import plain_copy, wrap_network
+from dpaudit.privacy.accounting import History
+from dpaudit.privacy.foreign import foreign_privacy, read_history
+from dpaudit.subject.spec import OpeningSpec
+from dpaudit.subject.subject import Subject
+from dpaudit.training.checkpoint import Stored, is_ours, restore
+from dpaudit.training.devices import find_device
+from dpaudit.training.spec import SavingSpec
+
+
+def open_subject(model: Any, spec: OpeningSpec, source: Source | None = None, accountant: Any = None) -> Subject:
+    """`model` is a path or a module. From Python, `source` stands in for the data, and `accountant` is Opacus's."""
+    find_device(spec.stated.compute.device)
+    choice = spec.stated.model
+    if isinstance(model, nn.Module):
+        return _foreign_subject(type(model).__name__, plain_copy(model), spec, source, read_history(accountant))
+    if not isinstance(model, str):
+        raise InputError(f"The model must be a torch.nn.Module or a path; got {type(model).__name__}.")
+    file = open_model_file(model, choice.trust)
+    if is_ours(file):
+        return _stored_subject(model, restore(file, model, choice.arch, choice.trust), spec, source)
+    history = read_history(file.extras.get("privacy_accountant_state_dict"))
+    return _foreign_subject(model, foreign_network(file, model, choice.arch), spec, source, history)
+
+
+def _named_source(data: DataSpec, model_name: str, layout: Layout | None = None) -> Source:
+    if data.names_data:
+        return load_source(data, layout)
+    if data.test_data is None:
+        raise InputError(f"{model_name} does not say what data it belongs to. Pass --data.")
+    source = load_source(data.replace(data=data.test_data, test_data=None), layout)
+    return replace(source, main=source.main.emptied(), test=source.test or source.main)
+
+
+def _stored_subject(name: str, stored: Stored, spec: OpeningSpec, source: Source | None) -> Subject:
+    model, choice = stored.model, spec.stated.model
+    if stored.provenance:
+        check_outputs(spec.outputs, stored.provenance.files)
+        dataset = reload(stored.provenance, model.spec.layout, spec.data, source)
+    else:
+        dataset = _data_for_release(name, model.spec.layout, spec.data, source)
+        model.spec = model.spec.replace(layout=dataset.layout)
+    is_stated = choice.is_normalised or choice.outputs
+    if is_stated and (choice.mean or [], choice.std or []) != (model.spec.mean, model.spec.std):
+        notices.warn("preprocessing-unused")
+    if model.spec.personal:
+        model.heads = PersonalHeads.load(spec.heads or SavingSpec.heads_beside(name), model.digest())
+    return Subject(name, model, dataset, stored.privacy, spec.stated, stored.recipe, stored.public_weights)
+
+
+def _data_for_release(name: str, layout: Layout, data: DataSpec, source: Source | None) -> Dataset:
+    if layout.label and not data.label:
+        data = data.replace(label=layout.label)
+    source = source or _named_source(data, name, layout)
+    dataset = assemble(source, data, layout, split=False)
+    if source.test is None:
+        notices.warn("training-rows-unknown", data=dataset.name)
+    rows = dataset.train if len(dataset.train) else dataset.test
+    return replace(dataset, layout=kind_of(layout).from_release(layout, rows.x))
+
+
+def foreign_network(file: ModelFile, path: str, arch: str | None) -> nn.Module:
+    """The network in someone else's file, free of Opacus's wrapper."""
+    net = file.network(path, arch)
+    return plain_copy(net) if type(net).__module__.startswith("opacus") else net
+
+
+def _foreign_subject(name: str, net: nn.Module, spec: OpeningSpec, source: Source | None, history: History) -> Subject:
+    stated, choice = spec.stated, spec.stated.model
+    source = source or _named_source(spec.data, name)
+    dataset = assemble(source, spec.data, split=False, foreign=True)
+    if source.test is None and spec.data.names_data:
+        notices.warn("training-rows-unknown", data=dataset.name)
+    arch = choice.arch if choice.arch and is_factory(choice.arch) else "custom"
+    described = ModelSpec(
+        arch=arch, layout=dataset.layout, mean=choice.mean or [], std=choice.std or [], raw_columns=True
+    )
+    probed, outputs = wrap_network(net.cpu(), described, dataset.test.x, choice.outputs, source.channels_last)
+    if dataset.test.x.dtype == np.uint8 and not choice.is_normalised:
+        notices.warn("pixels-unnormalised")
+    classes = spec.data.classes or _guess_classes(dataset.layout.classes, outputs, source)
+    dataset = _with_classes(dataset, classes, outputs)
+    model = build_classifier(probed.spec.replace(layout=dataset.layout), net)
+    target = stated.target
+    privacy = foreign_privacy(history, target.delta, target.sigma, target.clip, stated.recipe.batch_size)
+    return Subject(name, model, dataset, privacy, stated)
+
+
+def _guess_classes(found: list[str], outputs: int, source: Source) -> list[str]:
+    """The class that each of the model's outputs most likely means."""
+    numbered = [str(index) for index in range(outputs)]
+    if source.class_order:
+        classes = list(source.class_order)
+    elif (Column.of(found).lookup(numbered) >= 0).all():
+        return numbered
+    elif all(name.lstrip("+-").replace(".", "").isdigit() for name in found):
+        classes = found
+    else:
+        classes = sorted(found)
+    notices.warn("class-order-guessed", classes=classes)
+    return classes
+
+
+def _with_classes(dataset: Dataset, classes: list[str], outputs: int) -> Dataset:
+    """The data with its labels renumbered as the model's outputs."""
+    if len(classes) != outputs:
+        raise InputError(
+            f"The model scores {outputs} classes, but there are {len(classes)}: {listing(classes, 4)}. "
+            "List all of the model's classes, in order, with --classes."
+        )
+    found = dataset.layout.classes
+    position = Column(np.arange(len(found)), tuple(found)).lookup(classes)
+    train = dataset.train.relabelled(position[dataset.train.y])
+    test = dataset.test.relabelled(position[dataset.test.y])
+    return replace(dataset, layout=dataset.layout.replace(classes=classes), train=train, test=test)

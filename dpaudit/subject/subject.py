@@ -1,0 +1,99 @@
+"""The model under audit with its data, so that nothing is loaded or predicted twice."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from dpaudit import notices
+from dpaudit.data.dataset import Dataset
+from dpaudit.errors import InputError
+from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.predict import predict
+from dpaudit.models.classifier import Classifier
+from dpaudit.privacy.statement import Privacy
+from dpaudit.training.devices import find_device
+from dpaudit.training.mechanisms import Mechanism, PoissonRecords, PoissonUsers, mechanism_behind
+from dpaudit.training.plan import FitSpec
+from dpaudit.training.recipe import Recipe
+from dpaudit.training.spec import TrainingSpec
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The non-private model that the cost of privacy is measured against."""
+
+    kind: Literal["twin", "model"]
+    model: Classifier
+    examples: Examples
+    lr: float | None = None
+    problem: str | None = None  # Why it cannot show what privacy costs.
+
+
+@dataclass
+class Subject:
+    """`stated` is what the user said of its training. `recipe` is known only for dpaudit's own checkpoints."""
+
+    name: str
+    model: Classifier
+    dataset: Dataset
+    privacy: Privacy
+    stated: TrainingSpec
+    recipe: Recipe | None = None
+    public_weights: Mapping[str, torch.Tensor] | None = None  # The pre-trained weights that it began from.
+    baseline: Comparison | None = None
+
+    @property
+    def device(self) -> torch.device:
+        """Where it runs."""
+        return find_device(self.stated.compute.device)
+
+    @cached_property
+    def examples(self) -> Examples:
+        """Its table on the test rows."""
+        return predict(self.model, self.dataset.test, self.device)
+
+    def fit_spec(self) -> FitSpec:
+        """The plan that it was trained by, without the noise. Twins and reference models derive from this."""
+        rows = self.dataset.train
+        if not len(rows):
+            raise InputError(
+                "Training a model like this one needs its training rows, and the data given holds only test rows. "
+                "Pass the training rows as --data and the test rows as --test-data."
+            )
+        mechanism = self._recorded_mechanism(self.recipe) if self.recipe else self._guessed_mechanism()
+        return FitSpec(self.model, rows, mechanism, self.stated.compute, public_weights=self.public_weights)
+
+    def _recorded_mechanism(self, recipe: Recipe) -> Mechanism:
+        kind = mechanism_behind(recipe, self.model.spec)
+        steps = self.privacy.steps or recipe.steps  # Earlier training on the same rows counts too.
+        return kind(recipe.replace(steps=steps), kind.count_units(self.dataset.train))
+
+    def _guessed_mechanism(self) -> Mechanism:
+        """As much as the user stated or the privacy record shows, and then defaults."""
+        rows, privacy = self.dataset.train, self.privacy
+        kind = PoissonRecords if rows.users is None else PoissonUsers
+        asked = replace(self.stated, is_private=False)
+        states_length = asked.recipe.epochs or asked.recipe.steps
+        if privacy.steps and privacy.sample_rate and not (states_length or asked.recipe.batch_size):
+            batch_size = max(1, round(privacy.sample_rate * kind.count_units(rows)))
+            asked = asked.with_recipe(steps=privacy.steps, batch_size=batch_size)
+        elif not states_length:
+            notices.warn("recipe-guessed")
+        return kind.scheduled(asked, self.model.spec, rows)
+
+    def common(self) -> dict[str, Any]:
+        """The fields that every result about it has."""
+        data = self.dataset.name.removeprefix(os.getcwd() + os.sep)  # A checkpoint holds the whole path.
+        setup = {"model": self.name, "architecture": self.model.spec.arch, "data": data}
+        if len(self.dataset.train):
+            setup["training rows"] = f"{len(self.dataset.train):,}"
+        setup["test rows"] = f"{len(self.dataset.test):,}"
+        if self.recipe:
+            for key, value in self.recipe.model_dump(exclude_defaults=True).items():
+                setup[key.replace("_", " ")] = str(value)
+        privacy = self.privacy.limited_by(notices.caveat("baseline")) if self.baseline else self.privacy
+        return {"privacy": privacy, "setup": setup}

@@ -1,0 +1,61 @@
+"""Training a new subject, and writing its files."""
+
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from dpaudit import notices
+from dpaudit.data.dataset import Source
+from dpaudit.data.provenance import Provenance
+from dpaudit.data.spec import DataSpec
+from dpaudit.subject.subject import Subject
+from dpaudit.training.checkpoint import Stored, save_checkpoint, save_release
+from dpaudit.training.fit import Fitted, fit
+from dpaudit.training.plan import plan_fit
+from dpaudit.training.resume import resume_path
+from dpaudit.training.spec import SavingSpec, TrainingSpec
+from dpaudit.training.start import Start, starting_point
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A subject that was trained just now."""
+
+    subject: Subject
+    fitted: Fitted
+
+
+def train_from(start: Start, asked: TrainingSpec, saving: SavingSpec | None = None) -> Trained:
+    """Train the start's model in place. `saving` only lets the run be resumed."""
+    spec = plan_fit(start, asked)
+    privacy = spec.privacy()  # Before the work, so that a run whose ε cannot be given is never made.
+    fitted = fit(spec, saving=saving)
+    if fitted.was_seeded:
+        privacy = privacy.limited_by(notices.caveat("seeded"))
+    name = "trained for this report"
+    return Trained(Subject(name, spec.model, start.dataset, privacy, asked, fitted.recipe, spec.public_weights), fitted)
+
+
+def train_subject(
+    source: Source, data: DataSpec, asked: TrainingSpec, saving: SavingSpec, net: nn.Module | None = None
+) -> Trained:
+    """Train a model, and write the files that `saving` names."""
+    start = starting_point(source, data, asked, net)
+    trained = train_from(start, asked, saving)
+    subject = trained.subject
+    stored = Stored(subject.model, subject.privacy, earlier=start.inherited.stages)
+    if saving.out:
+        if saving.heads and subject.model.heads:
+            subject.model.heads.save(saving.heads, subject.model.digest())
+        provenance = Provenance.of(start.dataset, data)
+        whole = replace(stored, recipe=subject.recipe, provenance=provenance, public_weights=subject.public_weights)
+        save_checkpoint(saving.out, whole)
+        resume_path(saving.out).unlink(missing_ok=True)
+        subject.name = saving.out
+    if saving.release:
+        save_release(saving.release, stored)
+        if not asked.is_private:
+            notices.warn("release-not-private", file=saving.release)
+        elif asked.seed is not None:
+            notices.warn("release-seeded", file=saving.release)
+    return trained

@@ -1,0 +1,57 @@
+"""Turning the bytes of a user's file into text."""
+
+import json
+import logging
+from typing import NamedTuple
+
+from dpaudit import notices
+from dpaudit.errors import InputError
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # What it would log is raised here as an error.
+
+
+class Decoded(NamedTuple):
+    """A file's text, and whether its encoding had to be guessed."""
+
+    text: str
+    is_guess: bool
+
+
+def decode_text(content: bytes, name: str, encoding: str | None = None, likely: str | None = None) -> Decoded:
+    """The text in `encoding`, or else in Unicode, or else by a guess that is reported. No character is replaced.
+
+    The guess is `likely`, or by default Windows-1252.
+    """
+    if not content:
+        return Decoded("", is_guess=False)
+    decoded = (
+        _as_declared(content, name, encoding) if encoding else _as_detected(content, name, likely or "windows-1252")
+    )
+    if "\0" in decoded.text[:4000]:
+        raise InputError(f"{name} is not a text file. Check that it is the file you meant.")
+    return decoded._replace(text=decoded.text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+def _as_declared(content: bytes, name: str, encoding: str) -> Decoded:
+    try:
+        return Decoded(content.decode(encoding), is_guess=False)
+    except LookupError:
+        raise InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+    except UnicodeError:
+        raise InputError(f"{name} is not {encoding} text. Check --encoding, or save it as UTF-8.") from None
+
+
+def _as_detected(content: bytes, name: str, likely: str) -> Decoded:
+    from bs4.dammit import UnicodeDammit
+
+    # The standard library tells the forms of Unicode apart, also where they have no byte-order mark.
+    found = UnicodeDammit(content, [json.detect_encoding(content)], user_encodings=[likely])
+    if found.unicode_markup is None or (found.contains_replacement_characters and found.markup):
+        raise InputError(
+            f"{name} is not UTF-8, and its encoding could not be told. Pass --encoding, or save it as UTF-8."
+        )
+    encoding = str(found.original_encoding)
+    is_guess = not encoding.startswith("utf")
+    if is_guess:
+        notices.warn("encoding-guessed", file=name, encoding=encoding.title())
+    return Decoded(found.unicode_markup, is_guess)

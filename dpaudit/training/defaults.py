@@ -1,0 +1,121 @@
+"""The values that a run takes where the user gave none. None of them depends on the records."""
+
+import math
+from typing import NamedTuple
+
+from dpaudit import notices
+from dpaudit.data.kinds import kind_of
+from dpaudit.errors import InputError
+from dpaudit.models.classifier import ModelSpec
+from dpaudit.privacy.statement import default_delta
+from dpaudit.training.recipe import Recipe
+from dpaudit.training.spec import RecipeChoice
+
+DEFAULT_EPSILON = 3.0
+DEFAULT_CLIP = 1.0
+_MIN_DEFAULT_STEPS = 140
+_MAX_STEPS = 10**8
+
+
+class _Usual(NamedTuple):
+    epochs: int
+    batch_size: int
+    momentum: float
+    # The default learning rate lets the noise move each weight by `drift` over the whole run,
+    # as long as a full step, lr × clip / (1 - momentum), stays below `longest_step`.
+    drift: float
+    longest_step: float
+
+
+_PAPER = _Usual(20, 128, 0.0, math.inf, 20.0)
+_HEAD = _Usual(40, 2048, 0.9, 0.05, 4.0)
+_BY_ARCHITECTURE = {
+    "cnn": _Usual(15, 512, 0.9, 0.08, 1.0),
+    "deep-cnn": _Usual(15, 512, 0.9, 0.04, 1.0),
+    "mlp": _Usual(20, 512, 0.9, 0.06, 1.0),
+    "linear": _Usual(20, 512, 0.9, 0.2, 2.0),
+    "scatter-linear": _Usual(20, 4096, 0.9, 0.1, 16.0),
+    "two-layer-cnn": _Usual(15, 512, 0.9, 1.0, 20.0),
+    "backbone": _Usual(3, 512, 0.9, 0.001, 0.05),
+}
+
+
+def _usual(model: ModelSpec) -> _Usual:
+    if model.arch == "two-layer-cnn" and kind_of(model.layout).has_known_features:
+        return _PAPER
+    if model.head_only:
+        return _HEAD
+    return _BY_ARCHITECTURE.get(model.arch, _BY_ARCHITECTURE["mlp"])
+
+
+def batch_size_for(asked: int | None, usual: int, units: int, unit: str) -> int:
+    """The batch size to use on this many records or users."""
+    batch_size = asked or min(usual, math.ceil(units / 7))
+    if batch_size > units:
+        notices.warn("batch-capped", units=units, unit="rows" if unit == "record" else f"{unit}s")
+    return min(batch_size, units)
+
+
+def delta_for(asked: float | None, units: int) -> float:
+    """The δ to use on this many records or users."""
+    delta = asked or default_delta(units)
+    if delta >= 1 / units:
+        notices.warn("delta-too-large", delta=delta, units=units, advised=default_delta(units))
+    return delta
+
+
+def complete_recipe(asked: RecipeChoice, model: ModelSpec, units: int, unit: str) -> Recipe:
+    """The recipe with all filled in but the learning rate, whose default follows the noise."""
+    usual = _usual(model)
+    batch_size = batch_size_for(asked.batch_size, usual.batch_size, units, unit)
+    momentum = asked.momentum
+    if momentum is None:
+        momentum = 0.9 if asked.optimizer == "adam" else usual.momentum
+    recipe = Recipe(
+        steps=_steps(asked, usual, units, batch_size),
+        batch_size=batch_size,
+        lr=asked.lr,
+        momentum=momentum,
+        optimizer=asked.optimizer,
+        weight_decay=asked.weight_decay or 0.0,
+        average=asked.average or 0.0,
+        clipping=asked.clipping,
+    )
+    return _with_remedies(recipe, asked, model)
+
+
+def _steps(asked: RecipeChoice, usual: _Usual, units: int, batch_size: int) -> int:
+    if asked.steps:
+        steps = float(asked.steps)
+    elif asked.epochs:
+        steps = max(1, asked.epochs * units / batch_size)
+    else:
+        steps = max(_MIN_DEFAULT_STEPS, usual.epochs * units / batch_size)
+    if steps > _MAX_STEPS:
+        remedy = "Lower --steps." if asked.steps else "Lower --epochs or raise --batch-size."
+        raise InputError(f"The run would take over 100 million steps. {remedy}")
+    return round(steps)
+
+
+def _with_remedies(recipe: Recipe, asked: RecipeChoice, model: ModelSpec) -> Recipe:
+    if asked.clipping == "global-adapt":
+        recipe = recipe.replace(adapt_rate=asked.adapt_rate)
+    if asked.freeze:
+        recipe = recipe.replace(freeze=asked.freeze, freeze_at=asked.freeze_at or [0.25, 0.5])
+    if asked.augment:
+        usual_views = kind_of(model.layout).default_views(model.layout)
+        if not usual_views:
+            raise InputError("--augment needs images. Leave it out.")
+        recipe = recipe.replace(views=asked.augment, augment=asked.augment_with or usual_views)
+    return recipe
+
+
+def private_learning_rate(recipe: Recipe, model: ModelSpec, noise_multiplier: float, clip: float) -> float:
+    """The default learning rate under this much noise, to three figures."""
+    usual = _usual(model)
+    if recipe.optimizer == "adam":
+        lr = min(0.03, 1.5 * usual.drift / math.sqrt(recipe.steps))
+    else:
+        step = usual.drift * recipe.batch_size / noise_multiplier / math.sqrt(recipe.steps)
+        lr = min(usual.longest_step, step) * (1 - recipe.momentum) / clip
+    return float(f"{lr:.3g}")

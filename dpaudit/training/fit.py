@@ -1,0 +1,49 @@
+"""The one way to train a model: `fit(plan_fit(start, asked))`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dpaudit.errors import InputError
+from dpaudit.training.loop import Loop, inputs_for
+from dpaudit.training.plan import FitSpec
+from dpaudit.training.rate_search import fit_with_best_rate
+from dpaudit.training.recipe import Recipe
+from dpaudit.training.resume import open_saver
+from dpaudit.training.spec import SavingSpec
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """How a run went. Its weights are in the spec's model."""
+
+    recipe: Recipe  # With the learning rate that was used.
+    seconds: float
+    engine: str
+    was_seeded: bool = False  # Some attempt at this run, perhaps an interrupted one, had a seed.
+
+
+def fit(
+    spec: FitSpec,
+    title: str = "Training",
+    saving: SavingSpec | None = None,
+    watch: Callable[[Loop], None] | None = None,
+) -> Fitted:
+    """Train `spec.model` in place, by any mechanism.
+
+    With `saving`, a private run saves itself now and then, so that it can be resumed. `watch` sees every step.
+    """
+    saving = saving or SavingSpec()
+    is_resumable = spec.mechanism.noise is not None and spec.mechanism.may_be_saved_midway
+    if saving.resume and not is_resumable:
+        raise InputError("--resume applies neither to --no-privacy nor to --hidden-state. Leave it out.")
+    inputs = inputs_for(spec)
+    if spec.recipe.lr is None:
+        recipe, seconds = fit_with_best_rate(spec, inputs, title)
+        fitted = Fitted(recipe, seconds, "plain")
+    else:
+        loop = Loop(spec, inputs)
+        saver = open_saver(loop, saving) if is_resumable else None
+        seconds = loop.run(title, [observer for observer in (saver, watch) if observer])
+        fitted = Fitted(spec.recipe, seconds, loop.engine_name, was_seeded=bool(saver and saver.seeded))
+    spec.mechanism.finish(inputs)
+    return fitted

@@ -1,0 +1,106 @@
+"""The JSON header of a checkpoint or release, and the migrations that bring an older one up to date."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from dpaudit.data.kinds import KINDS
+from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError
+from dpaudit.models.classifier import ModelSpec
+from dpaudit.notices import Notice
+from dpaudit.privacy.ledger import Ledger, ledger_of
+from dpaudit.privacy.statement import Privacy
+from dpaudit.record import Record
+from dpaudit.training.recipe import Recipe
+
+FORMAT_VERSION = 2
+
+
+class Origin(Record):
+    """Where a checkpoint's rows came from."""
+
+    options: DataSpec
+    fingerprint: str
+    duplicate_rate: float = Field(ge=0, le=1)
+    folder: str  # Where the checkpoint was written, to find data that moves with it.
+
+
+class EarlierStage(Record):
+    """A `Stage` without its row hashes, which are stored beside the weights."""
+
+    ledger: Ledger | None
+    duplicate_rate: float = Field(ge=0, le=1)
+    unit: str
+    caveats: tuple[Notice, ...]
+
+
+class Header(Record):
+    """A release has no `recipe` or `origin`."""
+
+    format_version: int
+    model: ModelSpec
+    privacy: Privacy
+    recipe: Recipe | None = None
+    origin: Origin | None = None
+    earlier: list[EarlierStage] = Field(default_factory=list)
+
+
+def read_header(text: Any, path: str) -> Header:
+    """The header of any format version, in today's form."""
+    try:
+        raw = json.loads(text)
+        version = raw["format_version"]
+        if version <= FORMAT_VERSION:
+            return _checked(Header.model_validate(_from_version_1(raw) if version == 1 else raw))
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path} has a damaged header, at {where[:80]}. Copy or train it again.") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise InputError(f"{path} has a damaged header. Copy or train it again.") from None
+    raise InputError(f"{path} has format version {version}, from a newer dpaudit than this one. Upgrade dpaudit.")
+
+
+def _checked(header: Header) -> Header:
+    layout = header.model.layout
+    if len(layout.classes) < 2 or not KINDS[layout.kind].fits(layout):
+        raise ValueError("the layout is not whole")
+    return header
+
+
+# Version 1 stored caveats as sentences, which began with these words.
+_VERSION_1_CAVEATS = {
+    "ε covers the weights of this one run": "one-run",
+    "The noise came from --seed": "seeded",
+    "The starting weights are taken as public": "public-start",
+    "ε covers the shared body only": "personal-heads",
+    "ε holds only because no iterate": "last-iterate",
+    "The --init model's rows differ": "disjoint-stages",
+    "The class names were read": "classes-from-data",
+    "The scaling and category lists": "columns-from-data",
+    "The inputs' scaling was derived": "scale-from-data",
+    "The images differ in size or mode": "shape-from-data",
+    "ε is about the training rows as chosen": "rows-chosen",
+    "ε was recomputed from the accountant's history": "foreign-history",
+    "The noise or sample rate changed": "noise-schedule",
+}
+
+
+def _from_version_1(raw: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had a history in place of a ledger, and no codes for its caveats."""
+    privacy = raw["privacy"]
+    privacy["notices"] = [_coded(sentence) for sentence in privacy["caveats"]]
+    if privacy.get("history"):
+        privacy["ledger"] = ledger_of(privacy["history"])
+    for stage in raw.get("earlier", []):
+        stage["ledger"] = None if stage["history"] is None else ledger_of(stage["history"])
+        stage["caveats"] = [_coded(sentence) for sentence in stage["caveats"]]
+    return raw
+
+
+def _coded(sentence: str) -> Notice:
+    code = next((code for start, code in _VERSION_1_CAVEATS.items() if sentence.startswith(start)), "unknown")
+    columns = re.search(r"(\d+) column", sentence)
+    return Notice(code=code, details={"columns": int(columns[1])} if columns else {}, text=sentence)

@@ -1,0 +1,87 @@
+"""CENTAUR (Shen et al. 2023): users share a private body, and each fits a head that never leaves them."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dpaudit.data.dataset import Rows
+from dpaudit.errors import InputError
+from dpaudit.models.classifier import ModelSpec
+from dpaudit.models.personal import PersonalHeads, fit_heads
+from dpaudit.notices import Notice, caveat
+from dpaudit.training.inputs import Inputs
+from dpaudit.training.mechanisms.base import Mechanism, Workbench
+from dpaudit.training.mechanisms.users import PoissonUsers, padded_chunks, rows_by_user
+from dpaudit.training.spec import TrainingSpec
+
+
+class _WithHeads(nn.Module):
+    """The shared body under each user's own head. The heads are constants, so only the body gets a gradient."""
+
+    def __init__(self, body: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.body, self.classes = body, classes
+        self.labels: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.body(x)
+        if self.labels is None:  # While the engine is being checked, any fixed head will do.
+            return features.sum(1, keepdim=True) * torch.arange(self.classes, device=x.device)
+        features = features.unflatten(0, self.labels.shape)
+        heads = fit_heads(features.detach(), self.labels, self.classes)
+        return PersonalHeads.apply_to(features, heads).flatten(0, 1)
+
+
+class Centaur(PoissonUsers):
+    """A sampled user first fits their head, and then takes one gradient step on the body."""
+
+    has_heads = True
+
+    @classmethod
+    def check(cls, asked: TrainingSpec) -> None:
+        super().check(asked)
+        if asked.model.init or asked.model.backbone:
+            raise InputError("--personal-heads trains a new body, so it cannot go with --init or --backbone.")
+
+    @classmethod
+    def adapt_model(cls, model: ModelSpec, asked: TrainingSpec) -> ModelSpec:
+        if model.arch not in ("mlp", "cnn", "deep-cnn"):
+            raise InputError("--personal-heads needs a body with hidden layers: use --arch mlp, cnn or deep-cnn.")
+        return model.replace(personal=True)
+
+    @classmethod
+    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows) -> Self:
+        mechanism = super().scheduled(asked, model, rows)
+        if asked.is_private or mechanism.recipe.lr:
+            return mechanism
+        # The search for a rate needs one loss for the whole model, which personal heads lack.
+        return mechanism.with_recipe(lr=0.3 * (1 - mechanism.recipe.momentum))
+
+    def without_privacy(self) -> Mechanism:
+        raise InputError("A model with personal heads has no twin. Train one with --no-privacy, and compare the two.")
+
+    def caveats(self) -> list[Notice]:
+        return [caveat("personal-heads")]
+
+    def network(self, inputs: Inputs) -> nn.Module:
+        return _WithHeads(inputs.model.trainable(), len(inputs.model.spec.layout.classes))
+
+    def add_chunk(self, bench: Workbench, x: Tensor, y: Tensor) -> None:
+        assert isinstance(bench.network, _WithHeads)
+        bench.network.labels = y
+        super().add_chunk(bench, x, y)
+
+    @torch.no_grad()
+    def finish(self, inputs: Inputs) -> None:
+        """Fit every user's head on the finished body."""
+        model, users = inputs.model, rows_by_user(inputs.rows)
+        body = model.trainable().eval()
+        heads: dict[int, Tensor] = {}
+        for positions, x, y in padded_chunks(inputs, users, 2048, np.random.default_rng(0)):
+            fitted = fit_heads(body(x).unflatten(0, y.shape), y, len(model.spec.layout.classes))
+            heads.update(zip(positions, fitted.cpu(), strict=True))
+        assert inputs.rows.users is not None
+        weights = torch.stack([heads[position] for position in range(len(users))])
+        model.heads = PersonalHeads(inputs.rows.users.present(), weights)

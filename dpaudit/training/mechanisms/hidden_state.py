@@ -1,0 +1,156 @@
+"""Noisy descent on a regularised logistic model, of which only the last iterate is ever seen."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from dpaudit.data.dataset import Rows
+from dpaudit.errors import InputError
+from dpaudit.models.architectures import ARCHITECTURES
+from dpaudit.models.classifier import ModelSpec
+from dpaudit.notices import Notice, caveat
+from dpaudit.privacy import hidden_state
+from dpaudit.privacy.accounting import solve_noise
+from dpaudit.privacy.ledger import Contraction, Entry, Ledger, spent_by
+from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.clipping import Noise
+from dpaudit.training.defaults import DEFAULT_EPSILON, batch_size_for, delta_for
+from dpaudit.training.inputs import Inputs
+from dpaudit.training.mechanisms.base import Mechanism
+from dpaudit.training.mechanisms.records import PoissonRecords
+from dpaudit.training.recipe import Recipe
+from dpaudit.training.spec import PrivacyTarget, TrainingSpec
+
+
+@dataclass(frozen=True)
+class HiddenState(PoissonRecords):
+    """Shuffles once and then visits the same batches in the same order. Rows that fill no batch are unused."""
+
+    smoothness: float | None = None  # Known only for a run that is being planned.
+
+    batches = "cyclic"
+    may_be_saved_midway = False
+
+    @classmethod
+    def check(cls, asked: TrainingSpec) -> None:
+        recipe, model = asked.recipe, asked.model
+        conflicts = {
+            "--no-privacy": not asked.is_private,
+            "--momentum": recipe.momentum,
+            "--optimizer adam": recipe.optimizer == "adam",
+            "--average": recipe.average,
+            "--steps": recipe.steps,
+            "a fraction of an epoch": (recipe.epochs or 1) % 1,
+            "--clipping other than flat": recipe.clipping != "flat",
+            "--freeze": recipe.freeze,
+            "--augment": recipe.augment,
+            "--init": model.init,
+            "--tune all": model.tune == "all",
+            f"--arch {model.arch}": model.arch not in (None, "linear", "scatter-linear"),
+            "--weight-decay 0": recipe.weight_decay == 0,
+        }
+        if found := [name for name, present in conflicts.items() if present]:
+            raise _conflict(*found)
+
+    @classmethod
+    def adapt_model(cls, model: ModelSpec, asked: TrainingSpec) -> ModelSpec:
+        if not model.is_builtin:
+            raise _conflict("a network of your own")
+        if model.arch in ARCHITECTURES and model.arch != "scatter-linear":
+            model = model.replace(arch="linear")
+        return model.replace(feature_norm=asked.model.feature_norm)
+
+    @classmethod
+    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows) -> Self:
+        if rows.users is not None:
+            raise _conflict("--user")
+        decay = asked.recipe.weight_decay or 1e-4
+        smoothness = _squared_length(model) / 2 + decay
+        batch_size = batch_size_for(asked.recipe.batch_size, 2048, len(rows), cls.unit)
+        steps = int(asked.recipe.epochs or 100) * (len(rows) // batch_size)
+        if steps > 10**8:
+            raise InputError("The run would take over 100 million steps. Lower --epochs or raise --batch-size.")
+        recipe = Recipe(
+            steps=steps,
+            batch_size=batch_size,
+            lr=asked.recipe.lr or 1 / smoothness,
+            momentum=0,
+            optimizer="sgd",
+            weight_decay=decay,
+            batches=cls.batches,
+        )
+        return cls(recipe, len(rows), smoothness=smoothness)
+
+    def with_noise(self, target: PrivacyTarget, model: ModelSpec, earlier: Ledger) -> "HiddenState":
+        clip = _convex_clip(target.clip, model)
+        delta = delta_for(target.delta, self.units)
+
+        def noised(multiplier: float) -> HiddenState:
+            return replace(self, noise=Noise(multiplier=multiplier, clip=clip, delta=delta))
+
+        def epsilon_at(multiplier: float) -> float:
+            return spent_by((noised(multiplier).entry(),), delta).epsilon
+
+        return noised(target.sigma or solve_noise(epsilon_at, target.epsilon or DEFAULT_EPSILON, guess=10.0))
+
+    def without_privacy(self) -> Mechanism:
+        """Fixed batches serve only the bound."""
+        return PoissonRecords(self.recipe.replace(batches=PoissonRecords.batches), self.units)
+
+    @property
+    def neighbours(self) -> str:
+        return hidden_state.NEIGHBOURS
+
+    def entry(self) -> Entry:
+        assert self.noise is not None and self.smoothness is not None and self.recipe.lr is not None
+        contraction = Contraction(
+            batches=self.units // self.recipe.batch_size,
+            lr=self.recipe.lr,
+            convexity=self.recipe.weight_decay,
+            smoothness=self.smoothness,
+        )
+        return Entry(
+            name="last iterate",
+            noise_multiplier=self.noise.multiplier,
+            sample_rate=None,
+            steps=self.recipe.steps,
+            contraction=contraction,
+        )
+
+    def caveats(self) -> list[Notice]:
+        return [caveat("last-iterate")]
+
+    def draw_batches(self, inputs: Inputs, randomness: Randomness) -> Iterator[np.ndarray]:
+        size = self.recipe.batch_size
+        order = randomness.permutation(len(inputs))
+        return itertools.cycle(order[: len(order) // size * size].reshape(-1, size))
+
+
+def _conflict(*options: str) -> InputError:
+    return InputError(
+        "--hidden-state needs whole epochs of plain noisy descent on a regularised logistic model, "
+        f"so its bound does not hold with {' or '.join(options)}. Leave that out."
+    )
+
+
+def _squared_length(model: ModelSpec) -> float:
+    """Of a record's features, with the bias."""
+    assert model.feature_norm is not None
+    return model.feature_norm**2 + 1
+
+
+def _convex_clip(asked: float | None, model: ModelSpec) -> float:
+    """A clip norm under which the loss stays convex."""
+    if len(model.layout.classes) == 2:
+        return asked or math.sqrt(_squared_length(model)) / 2
+    longest = math.sqrt(2 * _squared_length(model))  # No softmax gradient is longer.
+    if asked and asked < longest * (1 - 1e-9):
+        raise InputError(
+            f"Clipping a softmax gradient breaks convexity, so with over two classes --hidden-state needs "
+            f"--clip of at least √(2(R²+1)) = {math.ceil(longest * 1e4) / 1e4}. Raise it, or lower --feature-norm."
+        )
+    return asked or longest

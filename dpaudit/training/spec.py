@@ -1,0 +1,113 @@
+"""What training is asked for. None leaves a choice to the defaults, which `plan_fit` fills in."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """Which network to start from."""
+
+    arch: str | None = None
+    width: int | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    outputs: str | None = None
+    initialisation: str | None = None
+    init: str | None = None
+    backbone: str | None = None
+    backbone_size: int | None = None
+    tune: str | None = None
+    feature_norm: float = 1.0
+    trust: bool = False
+
+    @property
+    def is_normalised(self) -> bool:
+        """Whether the user declared a mean or a standard deviation."""
+        return self.mean is not None or self.std is not None
+
+
+@dataclass(frozen=True)
+class PrivacyTarget:
+    """A noise multiplier, or the ε to find one for."""
+
+    sigma: float | None = None
+    epsilon: float | None = None
+    delta: float | None = None
+    clip: float | None = None
+
+
+@dataclass(frozen=True)
+class RecipeChoice:
+    """How to optimise."""
+
+    epochs: float | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    momentum: float | None = None
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    weight_decay: float | None = None
+    average: float | None = None
+    clipping: str = "flat"
+    adapt_rate: float = 0.1
+    freeze: float = 0.0
+    freeze_at: list[float] | None = None
+    augment: int = 0
+    augment_with: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Choices that change speed and memory, and nothing else."""
+
+    device: str = "cpu"
+    engine: str = "auto"
+    chunk_size: int | None = None
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    """Everything that the user may say about a training run."""
+
+    model: ModelChoice = field(default_factory=ModelChoice)
+    recipe: RecipeChoice = field(default_factory=RecipeChoice)
+    target: PrivacyTarget = field(default_factory=PrivacyTarget)
+    is_private: bool = True
+    mechanism: str = "records"  # A key of `MECHANISMS`.
+    compute: Compute = field(default_factory=Compute)
+    seed: int | None = None
+
+    @property
+    def audit_seed(self) -> int:
+        """Randomness that protects nobody (twins, pilots, attacks) is fixed, so that audits repeat."""
+        return self.seed or 0
+
+    def with_model(self, **changes: Any) -> "TrainingSpec":
+        """A copy with these fields of the model choice changed."""
+        return replace(self, model=replace(self.model, **changes))
+
+    def with_recipe(self, **changes: Any) -> "TrainingSpec":
+        """A copy with these fields of the recipe choice changed."""
+        return replace(self, recipe=replace(self.recipe, **changes))
+
+    def for_repeat(self, repeat: int) -> "TrainingSpec":
+        """The spec of one of several independent runs."""
+        return self if self.seed is None else replace(self, seed=self.seed * 1000 + repeat)
+
+
+@dataclass(frozen=True)
+class SavingSpec:
+    """Where a run's files go. Without `out`, it cannot be resumed."""
+
+    out: str | None = None
+    release: str | None = None
+    heads: str | None = None
+    resume: bool = False
+    save_every: float = 60.0
+
+    @staticmethod
+    def heads_beside(checkpoint: str) -> str:
+        """Where a checkpoint's personal heads are by default."""
+        return str(Path(checkpoint).with_suffix(".heads.safetensors"))

@@ -1,0 +1,106 @@
+"""Where a run starts: its data, and a new model or the one that --init names."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from dpaudit import notices
+from dpaudit.data.assemble import training_dataset
+from dpaudit.data.dataset import Dataset, Source
+from dpaudit.data.layout import classes_of
+from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError
+from dpaudit.models.backbones import fold_batch_norm
+from dpaudit.models.classifier import Classifier, build_classifier
+from dpaudit.models.factory import is_factory
+from dpaudit.models.model_files import ModelFile, open_model_file
+from dpaudit.privacy.foreign import foreign_privacy, read_history
+from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.building import new_model
+from dpaudit.training.checkpoint import Stored, is_ours, restore
+from dpaudit.training.devices import torch_seeded
+from dpaudit.training.mechanisms import MECHANISMS
+from dpaudit.training.spec import TrainingSpec
+from dpaudit.training.stages import Inheritance, Stage, inherit
+from dpaudit.training.transfer import Donor
+
+
+@dataclass(frozen=True)
+class Start:
+    """A model before this run, with the data to train it on."""
+
+    dataset: Dataset
+    model: Classifier
+    inherited: Inheritance = field(default_factory=Inheritance)
+    is_pretrained: bool = False
+
+    @property
+    def is_public(self) -> bool:
+        """Whether a twin begins from these weights too. It does not if they bear the noise of these rows."""
+        return self.model.spec.backbone is not None or (self.is_pretrained and not self.inherited.spent)
+
+
+def starting_point(source: Source, data: DataSpec, asked: TrainingSpec, net: nn.Module | None = None) -> Start:
+    """The start that `asked` describes. `net` is a network of the user's own, which is copied."""
+    if net is not None and not isinstance(net, nn.Module):
+        raise InputError("The model to train must be a torch.nn.Module. To go on from a file, pass it as `init=`.")
+    if net is not None and (asked.model.init or asked.model.backbone or asked.model.arch):
+        raise InputError("The module is the model to train, so leave out `init=`, `backbone=` and `arch=`.")
+    if asked.model.init:
+        return _from_file(asked.model.init, source, data, asked)
+    dataset = training_dataset(source, data)
+    return Start(dataset, new_model(dataset, asked, net))
+
+
+def _from_file(path: str, source: Source, data: DataSpec, asked: TrainingSpec) -> Start:
+    mechanism = MECHANISMS[asked.mechanism]
+    mechanism.check(asked)
+    if asked.model.backbone or asked.model.initialisation:
+        raise InputError("--init gives the first weights, so it cannot go with --backbone or --initialisation.")
+    file = open_model_file(path, asked.model.trust)
+    if is_ours(file):
+        stored = restore(file, path, asked.model.arch, asked.model.trust)
+        dataset, model = _from_ours(stored, source, data, asked)
+        stages = stored.stages()
+    else:
+        dataset = training_dataset(source, data)
+        model = _from_foreign(file, path, dataset, asked)
+        with notices.ignored():
+            privacy = foreign_privacy(
+                read_history(file.extras.get("privacy_accountant_state_dict")), asked.target.delta
+            )
+        stages = [Stage(privacy.ledger, None, caveats=tuple(privacy.notices))]
+    return Start(dataset, model, inherit(stages, dataset, mechanism.unit, asked.is_private), is_pretrained=True)
+
+
+def _from_ours(stored: Stored, source: Source, data: DataSpec, asked: TrainingSpec) -> tuple[Dataset, Classifier]:
+    """The stored model's preprocessing is kept, since its weights mean nothing without it."""
+    spec, choice = stored.model.spec, asked.model
+    if spec.personal:
+        raise InputError(f"The --init model is a {spec.arch} with personal heads, which cannot be trained further.")
+    if choice.arch not in (None, spec.arch) and not is_factory(choice.arch):
+        raise InputError(f"The --init model is a {spec.arch}, which cannot change. Leave out --arch.")
+    classes, caveats = classes_of(source, source.main, source.test or source.main, data)
+    if set(classes) <= set(spec.layout.classes):
+        classes, caveats = spec.layout.classes, []
+    elif not spec.is_builtin:
+        raise InputError("The data has other classes than the --init model, whose own architecture fixes them.")
+    layout = spec.layout.replace(classes=classes, label=data.label)
+    dataset = training_dataset(source, data, layout)
+    spec = spec.replace(layout=layout, head_only=choice.tune == "head" if choice.tune else spec.head_only)
+    with torch_seeded(Randomness(asked.seed).torch_seed):
+        if spec.is_builtin:
+            model = build_classifier(spec)
+            Donor.of(stored.model).give_to(model)
+        else:
+            net = fold_batch_norm(stored.model.net).requires_grad_()
+            model = build_classifier(spec.replace(folded=True), net)
+    return replace(dataset, caveats=(*dataset.caveats, *caveats)), model
+
+
+def _from_foreign(file: ModelFile, path: str, dataset: Dataset, asked: TrainingSpec) -> Classifier:
+    choice = asked.model
+    wrapped = new_model(dataset, asked, file.network(path, choice.arch))
+    arch = choice.arch if is_factory(choice.arch) else "custom"
+    spec = wrapped.spec.replace(arch=arch, folded=True, head_only=choice.tune == "head")
+    return build_classifier(spec, fold_batch_norm(wrapped.net))

@@ -1,0 +1,87 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dpaudit
+from dpaudit.privacy.one_run import best_bound, lower_bound
+from dpaudit.training.clipping import FlatClipping
+from dpaudit.training.mechanisms import Mechanism
+
+SMALL = {"synthetic": {"records": 100, "test_records": 10, "dimension": 5}, "arch": "linear"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [((100, 100, 75, 0), 0.70221), ((1000, 100, 75, 1e-4), 0.67298), ((100_000, 1510, 1439, 1e-5), 2.67585)],
+)
+def test_reference_values(arguments, expected):
+    assert lower_bound(*arguments) == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_bound_is_valid_for_randomised_response_which_is_the_tight_case():
+    rng, accused = np.random.default_rng(0), 0
+    for _ in range(100):
+        included = rng.random(400) < 0.5
+        told = included ^ (rng.random(400) < 1 / (1 + np.e))
+        accused += best_bound(told + 0.1 * rng.random(400), included, 0).epsilon > 1
+    assert accused <= 5
+
+
+def scaled_noise(factor):
+    correct = Mechanism.add_noise
+
+    def add_noise(self, *arguments):
+        weakened = self.noise.replace(multiplier=self.noise.multiplier * factor(self))
+        correct(replace(self, noise=weakened), *arguments)
+
+    return Mechanism, "add_noise", add_noise
+
+
+BUGS = {
+    "a quarter of the noise": scaled_noise(lambda mechanism: 0.25),
+    "noise divided by the batch size": scaled_noise(lambda mechanism: 1 / mechanism.batch_size),
+    "no clipping": (FlatClipping, "__call__", lambda self, norms: torch.ones_like(norms)),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_planted_bugs_are_refuted(cli, monkeypatch, bug):
+    monkeypatch.setattr(*BUGS[bug])
+    result = cli.json("canary --epsilon 1 --canaries 3000 --seed 0", code=1)
+    print(bug, result["epsilon_lower_bound"])
+    assert result["verdict"] == "refuted"
+    assert result["epsilon_lower_bound"] > result["privacy"]["epsilon"]
+
+
+def test_the_correct_trainer_is_rarely_accused():
+    results = [
+        dpaudit.canary(**SMALL, epsilon=1, steps=5, batch_size=100, canaries=500, seed=seed) for seed in range(100)
+    ]
+    print("accused", sum(result.verdict == "refuted" for result in results))
+    assert sum(result.verdict == "refuted" for result in results) <= 5
+    assert np.mean([result.epsilon_lower_bound for result in results]) > 0.02
+
+
+def test_a_claim_of_4_gives_a_bound_of_1_3_and_no_proof(cli):
+    outcome = cli.run("canary --epsilon 4 --seed 0 --report r.json")
+    bound = json.loads(Path("r.json").read_text())["epsilon_lower_bound"]
+    assert 1.3 <= bound <= 4
+    assert outcome.code == 0
+    assert "Nor does it prove it" in " ".join(outcome.out.split())
+
+
+@pytest.mark.parametrize("options", ["--engine opacus", "--clipping global-adapt", "--augment 2 --freeze 0.5"])
+def test_canaries_pass_through_engines_and_remedies(cli, options):
+    result = cli.json(f"canary --data digits --epsilon 8 --steps 10 --canaries 600 --seed 0 {options}")
+    assert 0.5 < result["epsilon_lower_bound"] < 8
+
+
+def test_input_canaries_see_memorisation(cli):
+    base = "canary --canary-kind input --data digits --arch mlp --seed 0"
+    leaky = cli.json(f"{base} --no-privacy --optimizer adam --lr 0.005 --steps 600")
+    assert (leaky["verdict"], leaky["epsilon_lower_bound"] > 1) == ("no claim", True)
+    assert cli.json(f"{base} --epsilon 1")["verdict"] == "not refuted"

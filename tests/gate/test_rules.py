@@ -1,0 +1,102 @@
+"""Each rule against a value known by construction, with a limit on either side of it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import dpaudit
+from dpaudit.gate.rules import RULES
+
+ROWS = 4000
+# Label, groups g and h, and the shares of rows that the model and the baseline get right.
+CELLS = [
+    (0, "a", "u", 0.95, 0.95),
+    (0, "a", "v", 0.95, 0.95),
+    (0, "b", "u", 0.90, 0.95),
+    (0, "b", "v", 0.80, 0.95),
+    (1, "a", "u", 0.80, 0.95),
+    (1, "a", "v", 0.80, 0.95),
+    (1, "b", "u", 0.60, 0.95),
+    (1, "b", "v", 0.40, 0.95),
+]
+
+
+def of_predictions(policy):
+    lines = ["y,p,base,g,h"]
+    for label, g, h, accuracy, baseline in CELLS:
+        for row in range(ROWS):
+            lines.append(f"{label},{label ^ (row >= accuracy * ROWS)},{label ^ (row >= baseline * ROWS)},{g},{h}")
+    Path("p.csv").write_text("\n".join(lines))
+    columns = {"label": "y", "prediction": "p", "baseline_prediction": "base", "group": ["g", "h"]}
+    return dpaudit.disparity(predictions="p.csv", policy=policy, **columns)
+
+
+def of_budget(policy):
+    return dpaudit.budget("dpsgd", sigma=1, sample_rate=1, steps=1, delta=1e-5, policy=policy)
+
+
+def threshold_model():
+    net = torch.nn.Linear(1, 1, bias=False)
+    net.weight.data[:] = 1
+    return net
+
+
+def of_attack(policy):
+    """A row survives if it is further than the radius from zero: 3/4 of those up to 2, and 1/2 of those up to 1."""
+    near = (np.arange(2000) + 0.5) / 2000
+    x, groups = np.concatenate([near, -near, 2 * near, -2 * near]), np.repeat(["near", "far"], 4000)
+    return dpaudit.attack(threshold_model(), x, x > 0, groups=groups, radius=0.5, policy=policy)
+
+
+def of_fnr(policy):
+    """The weakest planted feature has the norm 0.5, and σ_n is 0.01."""
+    return dpaudit.fnr(sigma=1, batch_size=100, synthetic={"patch_noise": 0.02}, policy=policy)
+
+
+def of_membership(policy):
+    """Members' logits are one standard deviation further on the right side."""
+    rng = np.random.default_rng(0)
+
+    def rows(count, margin):
+        y = np.arange(count) % 2
+        return (2 * y - 1) * rng.normal(margin, 1, count), y
+
+    return dpaudit.membership(threshold_model(), *rows(15_000, 1), train=rows(40_000, 2), attack="P", policy=policy)
+
+
+# How to measure each rule, its true value, and how far to either side the limits are.
+KNOWN = {
+    "max_epsilon": (of_budget, 4.37718, 1e-4),
+    "max_delta": (of_budget, 1e-5, 1e-7),
+    "min_accuracy": (of_predictions, 0.775, 0.02),
+    "min_class_accuracy": (of_predictions, 0.65, 0.02),
+    "min_group_accuracy": (of_predictions, 0.675, 0.02),
+    "min_cell_accuracy": (of_predictions, 0.5, 0.02),
+    "max_class_gap": (of_predictions, 0.25, 0.02),
+    "max_group_gap": (of_predictions, 0.2, 0.02),
+    "max_intersection_gap": (of_predictions, 0.275, 0.02),
+    "max_demographic_parity_gap": (of_predictions, 0.1, 0.02),
+    "max_equalized_odds_gap": (of_predictions, 0.3, 0.02),
+    "max_privacy_cost": (of_predictions, 0.175, 0.02),
+    "max_privacy_cost_gap": (of_predictions, 0.25, 0.02),
+    "min_robust_accuracy": (of_attack, 0.625, 0.03),
+    "min_group_robust_accuracy": (of_attack, 0.5, 0.03),
+    "min_fnr": (of_fnr, 50, 1),
+    "max_membership_auc": (of_membership, stats.norm.cdf(1 / np.sqrt(2)), 0.02),
+    "max_membership_tpr": (of_membership, stats.norm.cdf(1 + stats.norm.ppf(0.01)), 0.05),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_rule_passes_on_one_side_of_its_known_value_and_fails_on_the_other(rule):
+    measure, value, margin = KNOWN[rule]
+    loose = margin if rule.startswith("max_") else -margin
+    for limit, verdict, code in ((value + loose, "pass", 0), (value - loose, "fail", 1)):
+        Path("policy.yaml").write_text(f"{rule}: {limit}")
+        result = measure("policy.yaml")
+        (check,) = result.checks
+        assert check.value == pytest.approx(value, abs=margin / 2)
+        assert (check.verdict, result.exit_code) == (verdict, code)

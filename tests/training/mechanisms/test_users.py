@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from dpaudit.models.probing import plain_copy
+from dpaudit.training.mechanisms.users import rows_by_user
+from tests.helpers import dataset_of, make_loop, oracle, pld_epsilon
+
+DATA = "--data visits.csv --label paid --user person"
+
+
+@pytest.fixture
+def visits(people):
+    """Users with very different numbers of rows."""
+    rows = [[*people[0], "person"]] + [[*row, f"person-{int(3 * index**0.5)}"] for index, row in enumerate(people[1:])]
+    Path("visits.csv").write_text("\n".join(map(",".join, rows)))
+    return {"data": "visits.csv", "label": "paid", "user": "person"}
+
+
+def test_no_user_straddles_the_split_unless_heads_need_it(visits):
+    shared = dataset_of(visits)
+    assert not set(shared.train.users.present()) & set(shared.test.users.present())
+    assert "person" not in [feature.name for feature in shared.layout.features]
+    personal = dataset_of(visits | {"personal_heads": True})
+    assert set(personal.test.users.present()) <= set(personal.train.users.present())
+
+
+@pytest.mark.parametrize("engine", ["fast", "opacus"])
+def test_each_users_mean_gradient_is_clipped_as_one(visits, engine):
+    loop = make_loop(**visits, engine=engine, clip=0.5)
+    batch = [rows_by_user(loop.inputs.rows)[user] for user in (0, 3, 20, 30)]
+    net = plain_copy(loop.spec.model.net)
+    means = torch.stack([oracle(net, *loop.inputs.get(rows)).mean(0) for rows in batch])
+    loop.sum_gradients(batch)
+    expected = (means * (0.5 / means.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+    torch.testing.assert_close(loop.gradient, expected.float())
+
+
+def test_users_are_what_is_sampled_accounted_and_named(cli, visits):
+    users = len(dataset_of(visits).train.users.present())
+    privacy = cli.json(f"train {DATA} --sigma 2 --batch-size 10 --steps 30")["privacy"]
+    assert (privacy["unit"], privacy["sample_rate"]) == ("user", 10 / users)
+    assert privacy["epsilon"] == pytest.approx(pld_epsilon([(2, 10 / users, 30)], 1e-5), rel=0.02)
+    assert "for each user" in cli.run("audit model.pt --report r.md").out
+    assert "for each user" in Path("r.md").read_text()
+    spread = cli.json("disparity model.pt --twin")["by_user"]
+    assert spread["worst_decile"] <= spread["tenth_percentile"] <= spread["median"]
+
+
+def test_a_row_without_a_user_is_refused(cli, visits):
+    Path("visits.csv").write_text(Path("visits.csv").read_text().replace("person-3\n", "\n", 1))
+    assert "no 'person'" in cli.error(f"train {DATA}")
+
+
+def test_dealing_gives_each_user_the_same_few_classes_on_both_sides():
+    dataset = dataset_of({"data": "digits", "simulate_users": 40, "personal_heads": True})
+    for train, test in zip(dataset.train.users.members(), dataset.test.users.members(), strict=True):
+        assert len({*dataset.train.y[train], *dataset.test.y[test]}) == 2
+
+
+def test_centaur_beats_one_shared_model_and_releases_no_head(cli):
+    base = "train --data digits --simulate-users 60 --arch mlp --width 32 --epsilon 4 --steps 20 --seed 0"
+    shared = cli.json(base)
+    personal = cli.json(f"{base} --personal-heads --release body.safetensors")
+    assert personal["overall"]["accuracy"] > shared["overall"]["accuracy"] + 0.2
+    assert set(torch.load("model.pt")["state_dict"]) == {"1.weight", "1.bias", "3.weight", "3.bias"}
+    assert b'"heads"' not in Path("body.safetensors").read_bytes()
+    result = cli.json("audit model.pt")
+    assert result["disparity"]["overall"]["accuracy"] == personal["overall"]["accuracy"]
+    assert set(result["skipped"]) == {"twin", "attack"}
+    cli.json(f"{base} --personal-heads --seed 1 --out other.pt")
+    assert "this model's personal heads" in cli.error("disparity model.pt --heads other.heads.safetensors")
