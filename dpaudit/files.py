@@ -8,7 +8,8 @@ import os
 import secrets
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,36 @@ def check_outputs(outputs: Iterable[str | Path], inputs: Iterable[str | Path]) -
 def _looks_like_data(path: Path) -> bool:
     """Inside a data folder, an earlier model or report may be replaced, and nothing else."""
     return path.suffix not in {".pt", ".pth", ".safetensors", ".json", ".md", ".html", ".xml"}
+
+
+@contextmanager
+def locked(outputs: Iterable[str | Path]) -> Iterator[None]:
+    """Keep other runs from these files, or a run could report on a file that holds another's model."""
+    with ExitStack() as stack:
+        for output in outputs:
+            target = Path(output).resolve()
+            if target.is_file() or not os.path.exists(output):  # Devices and pipes can be shared.
+                stack.enter_context(_lock(target, output))
+        yield
+
+
+@contextmanager
+def _lock(target: Path, name: str | Path) -> Iterator[None]:
+    import filelock
+
+    lock = filelock.FileLock(target.with_name(f".{target.name[:100]}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing {name}. Wait for it, or choose another path.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write {name}: {error.strerror}. Free space or choose another path.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(lock.lock_file)  # While it is still held. filelock checks for this when it locks.
+        lock.release()
 
 
 def write_atomically(path: str | Path, content: bytes, private: bool = False) -> None:

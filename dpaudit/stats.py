@@ -49,22 +49,24 @@ def clearly_below(ci: Interval | None, value: float) -> bool:
     return ci is not None and ci[1] < value
 
 
-def gap_interval(values: np.ndarray, limits: Callable[[float], Limits]) -> Interval:
-    """An interval for max - min of independent estimates, honest though the extremes were picked.
+def gap_interval(values: np.ndarray, limits: Callable[[float], Limits], are_independent: bool = True) -> Interval:
+    """An interval for max - min of some estimates, honest though the extremes were picked.
 
     `limits(tail)` gives each estimate's own limits, and each pair's are combined by Newcombe's rule.
     The lower end is a claim about whichever pair looks widest, so it is corrected for all k(k-1) pairs.
     The upper end only has to hold for the one pair that is truly widest, so it needs no correction.
+    Estimates that are not independent could err in opposite directions, so their margins are added in full.
     """
     k = len(values)
+    combine = np.hypot if are_independent else np.add
     strict_low, strict_high = limits(TAIL / (k * (k - 1)))
     low, high = limits(TAIL)
     least = most = 0.0
     for i in range(k):
         others = np.arange(k) != i
         difference = values[i] - values
-        least = max(least, (difference - np.hypot(values[i] - strict_low[i], strict_high - values)).max())
-        most = max(most, (difference + np.hypot(high[i] - values[i], values - low))[others].max())
+        least = max(least, (difference - combine(values[i] - strict_low[i], strict_high - values)).max())
+        most = max(most, (difference + combine(high[i] - values[i], values - low))[others].max())
     return float(least), float(most)
 
 
@@ -75,7 +77,7 @@ def minimum_interval(hits: np.ndarray, n: np.ndarray) -> Interval:
     return float(low.min()), float(high.min())
 
 
-def difference_interval(hits: tuple[int, int], n: tuple[int, int], tail: float = TAIL) -> Interval:
+def difference_interval(hits: tuple[float, float], n: tuple[float, float], tail: float = TAIL) -> Interval:
     """Newcombe's interval for the first proportion minus the second, from independent samples."""
     p = np.divide(hits, n)
     low, high = proportion_limits(hits, n, tail)

@@ -8,7 +8,7 @@ from dpaudit.api.functions import positional_parameters, python_keywords
 from dpaudit.api.rows import GivenRows
 from dpaudit.commands.command import Command
 from dpaudit.commands.request import Request
-from dpaudit.commands.running import answer, make_request
+from dpaudit.commands.running import answer, claim_outputs, make_request
 from dpaudit.errors import InputError
 from dpaudit.report.formats import check_formats, write_report
 from dpaudit.report.machine import render_json
@@ -24,7 +24,7 @@ def call(command: Command, keywords: dict[str, Any]) -> Result:
     if isinstance(argument, os.PathLike):
         argument = os.fspath(argument)
     request = make_request(command, options, argument, own.get("config"))
-    if "accountant" in own and request.model is None:
+    if "accountant" in own and request.model is None and not request.settings.init:
         raise InputError("`accountant=` describes a model's training, so it needs that model.")
     request = _with_rows(command, replace(request, accountant=own.get("accountant")), own)
     result = run_and_report(command, request)
@@ -36,9 +36,10 @@ def call(command: Command, keywords: dict[str, Any]) -> Result:
 def run_and_report(command: Command, request: Request) -> Result:
     """Run a command, and write its reports."""
     check_formats(request.settings.report)
-    result = answer(command, request)
-    for path in request.settings.report:
-        write_report(result, path)
+    with claim_outputs(command, request):
+        result = answer(command, request)
+        for path in request.settings.report:
+            write_report(result, path)
     return result
 
 

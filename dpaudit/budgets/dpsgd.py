@@ -3,13 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from dpaudit import notices
 from dpaudit.budgets.result import BudgetResult, tradeoff
 from dpaudit.errors import InputError
-from dpaudit.privacy.accounting import calibrate, spent
-from dpaudit.privacy.gaussian import gaussian_delta
+from dpaudit.privacy.accounting import calibrate, privacy_curve
 from dpaudit.privacy.ledger import ledger_of, spent_by
 from dpaudit.privacy.statement import Privacy, default_delta
 
@@ -45,7 +42,8 @@ def budget(spec: Spec) -> BudgetResult:
     if spec.records and delta >= 1 / spec.records:
         notices.warn("delta-too-large", delta=delta, units=spec.records, advised=default_delta(spec.records))
     z = spec.sigma or calibrate(spec.epsilon, rate, steps, delta)
-    ledger = ledger_of(((z, rate, steps),))
+    history = ((z, rate, steps),)
+    ledger = ledger_of(history)
     epsilon, accountant = spent_by(ledger, delta)
     privacy = Privacy.of(
         epsilon=epsilon,
@@ -63,7 +61,7 @@ def budget(spec: Spec) -> BudgetResult:
         neighbours=_NEIGHBOURS,
         assumptions=_ASSUMPTIONS,
         summary=f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, over {steps:,} steps at sample rate {rate:.4g}.",
-        tradeoff=tradeoff(_curve(z, rate, steps, epsilon, delta), spec.fpr),
+        tradeoff=tradeoff(privacy_curve(history, delta), spec.fpr),
     )
 
 
@@ -85,11 +83,3 @@ def _steps(spec: Spec, rate: float) -> int:
     if spec.epochs is None or spec.epochs / rate > 10**9:
         raise InputError("budget dpsgd needs --steps or --epochs, for at most a billion steps.")
     return max(1, round(spec.epochs / rate))
-
-
-def _curve(z: float, rate: float, steps: int, epsilon: float, delta: float) -> list[tuple[float, float]]:
-    """(ε, δ) pairs that the mechanism satisfies."""
-    if rate == 1:
-        return [(each, gaussian_delta(math.sqrt(steps) / z, each)) for each in np.linspace(0, epsilon + 1, 2000)]
-    deltas = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.25, 0.4, 0.6)
-    return [(spent(((z, rate, steps),), each).epsilon, each) for each in (delta, *deltas)]

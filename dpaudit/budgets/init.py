@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from dpaudit.budgets.result import BudgetResult, Series
 from dpaudit.data.spec import DataSpec
+from dpaudit.errors import InputError
 from dpaudit.privacy.initial_kl import SCHEMES, Langevin, gradient_scale, kl_bound
 from dpaudit.privacy.statement import Privacy
 
@@ -12,6 +13,8 @@ _ASSUMPTIONS = [
     "Unclipped full-batch Langevin descent, adding N(0, 2 × lr × σ²) to each weight at each step.",
     "The bound is for a fully connected ReLU network linearised at its start, with ‖x‖² at most the inputs.",
 ]
+
+_MOST_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ def budget(spec: Spec) -> BudgetResult:
     inputs, outputs, records = spec.inputs, spec.output_count, spec.records or 1000
     estimated = []
     if spec.data.names_data:
+        if run.steps > _MOST_STEPS:
+            raise InputError(f"With --data, every step is really taken, so --steps is limited to {_MOST_STEPS:,}.")
         from dpaudit.budgets.initial_kl_estimate import estimate_kl, prepared_rows  # Only this needs torch.
 
         rows, layout = prepared_rows(spec.data, records)

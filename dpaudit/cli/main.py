@@ -8,14 +8,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from dpaudit import progress
+from dpaudit import notices, progress
 from dpaudit.cli.display import ProgressDisplay
-from dpaudit.cli.parameters import NO_VALUE, Group, Subcommand, parameters_of
-from dpaudit.cli.streams import say, write_result
+from dpaudit.cli.parameters import NO_VALUE, Group, Subcommand, last_columns, parameters_of
+from dpaudit.cli.streams import harden_streams, say, write_result
 from dpaudit.commands.command import MORE, Command
 from dpaudit.commands.registry import COMMANDS
 from dpaudit.config.samples import sample_names, sample_text
@@ -59,7 +60,10 @@ def _run(command: Command, argument: str | None, config: str | None, flags: dict
     if command.argument == "CONFIG":
         argument, config = None, argument
     given = {key: value for key, value in flags.items() if value not in ([], False)}
+    with notices.collect() as warnings:
+        given = last_columns(command, given)
     request = with_flag_defaults(command, make_request(command, given, argument, config))
+    request = replace(request, warnings=(*warnings, *request.warnings))
     settings = request.settings
     # Whatever a library or the user's model prints must not end up among the results.
     with progress.listen(None if settings.quiet else ProgressDisplay()), contextlib.redirect_stdout(sys.stderr):
@@ -128,6 +132,7 @@ def schema() -> None:
 
 def main() -> None:
     """Run the command that `sys.argv` names."""
+    harden_streams()
     # Unwinding, instead of dying on the spot, removes draft files and stops workers.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app(prog_name="dpaudit")

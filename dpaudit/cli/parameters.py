@@ -6,6 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from dpaudit import notices
 from dpaudit.commands.command import Command
 from dpaudit.config.described import Described, describe_option
 
@@ -71,7 +72,22 @@ def _flag(option: Described, is_common: bool) -> inspect.Parameter:
     )
     if not option.metavar:
         return _parameter(option.key, bool | None, info)
-    return _parameter(option.key, list[str] | None if option.repeats else str | None, info)
+    return _parameter(option.key, list[str] | None if option.repeats or _names_one_column(option) else str | None, info)
+
+
+def _names_one_column(option: Described) -> bool:
+    return option.metavar == "COL" and not option.repeats
+
+
+def last_columns(command: Command, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, with the last value of each flag that names one column. --group repeats, so people repeat --label."""
+    given = dict(given)
+    for option in map(describe_option, command.options):
+        if _names_one_column(option) and (values := given.get(option.key)):
+            if len(set(values)) > 1:
+                notices.warn("option-repeated", flag=option.flag, values=list(values))
+            given[option.key] = values[-1]
+    return given
 
 
 def _show_all(context: typer.Context, asked: bool) -> None:

@@ -65,4 +65,4 @@ class Request:
         from dpaudit.subject.training import train_subject
 
         data, asked, saving = resolve.data(settings), resolve.training(settings), resolve.saving(settings)
-        return train_subject(source, data, asked, saving, self.model)
+        return train_subject(source, data, asked, saving, self.model, self.accountant)

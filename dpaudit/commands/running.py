@@ -1,6 +1,7 @@
 """Running any command: from the options given to a judged result, with its reports."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from dpaudit.commands.request import Request
 from dpaudit.config import build_settings
 from dpaudit.config.described import describe_option
 from dpaudit.errors import InputError, suggest
-from dpaudit.files import check_outputs
+from dpaudit.files import check_outputs, locked
+from dpaudit.gate.policy import doubted
 from dpaudit.results import Result
 
 
@@ -49,10 +51,16 @@ def outputs_of(command: Command, request: Request) -> list[str]:
     return [path for path in paths if path]
 
 
-def answer(command: Command, request: Request) -> Result:
-    """Run the command and judge it. Output paths and the policy are checked first, so that a slip costs no work."""
+def claim_outputs(command: Command, request: Request) -> AbstractContextManager[None]:
+    """Check the output paths before any work, and keep other runs from them until the block ends."""
     named = [path for path in (request.model, request.config) if isinstance(path, str | Path)]
-    check_outputs(outputs_of(command, request), [*request.settings.inputs_read(), *named])
+    outputs = outputs_of(command, request)
+    check_outputs(outputs, [*request.settings.inputs_read(), *named])
+    return locked(outputs)
+
+
+def answer(command: Command, request: Request) -> Result:
+    """Run the command and judge it. The policy is read first, so that a slip in it costs no work."""
     with notices.collect() as warnings:
         notices.repeat(request.warnings)
         try:
@@ -62,6 +70,8 @@ def answer(command: Command, request: Request) -> Result:
             guesses = [each.text for each in warnings if each.code == "encoding-guessed"]
             error.args = (" ".join([str(error), *dict.fromkeys(guesses)]),)
             raise
+    if result.checks:
+        result = result.replace(checks=doubted(result.checks, warnings))
     return result.with_warnings(warnings)
 
 

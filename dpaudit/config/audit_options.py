@@ -57,7 +57,7 @@ class AttackOptions(Options):
     )
     norm: Literal["linf", "l2"] = option("linf", "linf|l2", "The norm that the radius is measured in.")
     strength: Literal["pgd", "strong"] = option("pgd", "pgd|strong", "strong adds APGD, FAB and Square after PGD.")
-    attack_steps: Count = option(20, "N", "PGD steps.")
+    attack_steps: Annotated[Count, Field(le=100_000)] = option(20, "N", "PGD steps.")
     attack_rows: Count | None = option(None, "N", "Attack a random sample of this many test rows.")
     accuracy_only: bool = option(False, "", "Stop at each record's first failure: faster, but gives no loss.")
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from dpaudit.config.declaring import Options, option
 from dpaudit.config.values import (
@@ -41,6 +41,9 @@ class ColumnOptions(Options):
     bin: Annotated[dict[Text, Numbers], Mapped] = option(
         {}, "COL=EDGES", "Bin a numeric group column at edges (age=25,45,65) or into quantiles (age=4)."
     )
+    columns: Annotated[list[Annotated[Text, AfterValidator(str.strip)]], CommaListed] = option(
+        [], "A,B,...", "The column names, in order, for a file with no header."
+    )
     separator: Text | None = option(None, "CHAR", "The field separator, if detection fails.")
     decimal: Literal[".", ","] | None = option(None, ".|,", "The decimal mark, if numbers are ambiguous.")
     encoding: Text | None = option(None, "NAME", "The encoding of text that is not Unicode, such as shift_jis.")
@@ -61,7 +64,7 @@ class SourceOptions(Options):
         {}, "CLASS=SHARE", "Keep only this share of a class's training rows (8=0.09). Repeats."
     )
     classes: Annotated[Names, CommaListed] = option([], "A,B,...", "The class names, in the model's order.")
-    bounds: Range | None = option(None, "LOW,HIGH", "The range of valid inputs, for arrays.")
+    bounds: Range | None = option(None, "LOW,HIGH", "The range of valid inputs, for arrays and deep images.")
     channels: Literal["first", "last"] | None = option(
         None, "first|last", "Where image arrays keep their channels, if ambiguous."
     )

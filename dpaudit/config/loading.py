@@ -12,6 +12,8 @@ from dpaudit.config.settings import INPUT_PATHS, RIVALS, Settings
 from dpaudit.config.yaml_file import read_mapping
 from dpaudit.errors import InputError, suggest
 
+_MOST_PROBLEMS = 5
+
 
 def build_settings(flags: Mapping[str, Any], config: str | Path | None = None, kind: str | None = None) -> Settings:
     """Validate `flags` on top of the config file. A value of None means that it was not given."""
@@ -20,7 +22,9 @@ def build_settings(flags: Mapping[str, Any], config: str | Path | None = None, k
     try:
         settings = Settings.model_validate(stored | given, context=kind)
     except ValidationError as error:
-        problems = [_explain(problem, given, config) for problem in error.errors()]
+        problems = [_explain(problem, given, config) for problem in error.errors()[:_MOST_PROBLEMS]]
+        if error.error_count() > _MOST_PROBLEMS:
+            problems.append(f"There are {error.error_count() - _MOST_PROBLEMS:,} more problems.")
         raise InputError(" ".join(dict.fromkeys(problems))) from None
     settings._flags = frozenset(given)
     return settings

@@ -48,7 +48,10 @@ def _as_mapping(value: Any) -> Any:
         return items
     if not all(isinstance(item, str) and "=" in item for item in items):
         raise ValueError("expected NAME=VALUE")
-    return dict(item.rsplit("=", 1) for item in items)
+    mapping = dict(item.rsplit("=", 1) for item in items)
+    if len(mapping) < len(set(items)):
+        raise ValueError("one name is set twice")
+    return mapping
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:

@@ -24,8 +24,8 @@ def read_mapping(path: str | Path, likely_encoding: str | None = None) -> dict[s
     text = decode_text(read_bytes(locate(path), MAX_BYTES), str(path), likely=likely_encoding).text
     text = text.replace("\xa0", " ")  # Text copied from a web page has these in place of spaces.
     try:
-        _check_depth(text, path)
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
+        _check_size(text, path)
+        documents = [node for node in yaml.compose_all(text, yaml.CSafeLoader) if node.value != ""]
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
@@ -38,10 +38,12 @@ def read_mapping(path: str | Path, likely_encoding: str | None = None) -> dict[s
     return _Converter(path).convert(documents[0], 0)
 
 
-def _check_depth(text: str, path: str | Path) -> None:
+def _check_size(text: str, path: str | Path) -> None:
     # The composer recurses, so depth is measured on the flat stream of events first.
     depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for count, event in enumerate(yaml.parse(text, yaml.CSafeLoader)):
+        if count > MAX_VALUES:
+            raise InputError(f"{path} holds more than {MAX_VALUES:,} values. Shorten it.")
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep. Flatten it.")

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.data.column import MISSING, Column, tidy
+from dpaudit.data.column import Column, tidy
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
+from dpaudit.data.names import MISSING
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_source import MAX_CLASSES, read_users
@@ -21,6 +22,7 @@ from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 
 _CHANNELS = (1, 3, 4)
+_USUAL_NAMES = {"images": "x", "labels": "y"}
 
 
 def read_npz(path: Path, spec: DataSpec) -> Source:
@@ -28,7 +30,7 @@ def read_npz(path: Path, spec: DataSpec) -> Source:
     try:
         _check_sizes(path)
         with np.load(path, allow_pickle=False) as file:
-            arrays = {name.lower(): file[name] for name in file.files}
+            arrays = {_usual_key(name): file[name] for name in file.files}
     except InputError:
         raise
     except Exception as error:  # NumPy parses headers with Python's own tokenizer, which raises many types.
@@ -54,6 +56,14 @@ def read_npz(path: Path, spec: DataSpec) -> Source:
             raise InputError(f"{path} has no array {spec.user + suffix!r} for --user. It holds {listing(arrays)}.")
         parts.append(part)
     return array_source(parts[0], parts[1] if len(parts) > 1 else None)
+
+
+def _usual_key(name: str) -> str:
+    """MedMNIST's `train_images` is `x_train`."""
+    split, _, what = name.lower().partition("_")
+    if split in ("train", "test") and what:
+        return f"{_USUAL_NAMES.get(what, what)}_{split}"
+    return name.lower()
 
 
 def _check_sizes(path: Path) -> None:
@@ -87,6 +97,7 @@ def array_part(x: np.ndarray, y: np.ndarray, groups: Mapping[str, Any], spec: Da
     if x.dtype.kind not in "buif" or x.ndim < 1 or not x.size:
         raise InputError(f"In {name}, x must be a numeric array with rows; it is {x.dtype} of shape {x.shape}.")
     x = _channels_first(x[:, None] if x.ndim == 1 else x, spec.channels, name)
+    is_whole = x.dtype.kind in "ui"
     is_bytes = x.dtype == np.uint8 or (x.dtype.kind in "ui" and x.min() >= 0 and 1 < x.max() <= 255)
     if x.ndim == 4 and is_bytes and x.max() > 1:
         x = x.astype(np.uint8, copy=False)
@@ -105,13 +116,13 @@ def array_part(x: np.ndarray, y: np.ndarray, groups: Mapping[str, Any], spec: Da
         if values.shape not in ((len(x),), (len(x), 1)):
             raise InputError(f"In {name}, x has {len(x):,} rows but {title} has the shape {values.shape}.")
         columns[title.removeprefix("group ") if title != "y" else None] = Column.of(values.reshape(-1))
-    labels = tidy(columns.pop(None), "y", True)
+    labels = tidy(columns.pop(None), "y", True, keep_dashes=True)
     if MISSING in labels.names:
         raise InputError(f"In {name}, some labels are missing. Remove those rows.")
     if len(labels.names) > MAX_CLASSES or (y.dtype.kind == "f" and len(labels.names) > 20 and (y % 1).any()):
         raise InputError(f"In {name}, y has {len(labels.names):,} distinct values, so it does not hold classes.")
     table = Table(name, {str(title): column for title, column in columns.items()}, np.arange(len(x)), ".")
-    return Part(x, labels, read_groups(table, spec.replace(group=list(groups))))
+    return Part(x, labels, read_groups(table, spec.replace(group=list(groups))), is_whole_numbered=is_whole)
 
 
 def _class_indices(y: np.ndarray) -> np.ndarray:

@@ -4,16 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpaudit.data.column import Column, concatenate, name_key
+from dpaudit.data.column import Column, concatenate
 from dpaudit.data.dataset import Dataset, Layout, Part, Rows, Source
 from dpaudit.data.groups import edges_of
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.layout import encode_rows, fit_layout
+from dpaudit.data.names import name_key
+from dpaudit.data.slips import warn_of_giveaways
 from dpaudit.data.sources import read_source
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.splits import stratified_split, thinned
 from dpaudit.data.table import Table
 from dpaudit.data.transforms import pad_source
+from dpaudit.data.units import settle_units
 from dpaudit.data.users import split_users
 from dpaudit.errors import InputError
 from dpaudit.notices import Notice, caveat
@@ -29,8 +32,15 @@ def load_source(spec: DataSpec, layout: Layout | None = None) -> Source:
         return source
     if layout is None and not kind_of(source).has_columns:
         layout = Layout(kind=source.kind, shape=source.main.array.shape[1:], classes=[])
-    other = read_source(spec.test_data, _with_same_bins(spec, source.main), layout)
-    return replace(source, test=other.test or other.main)
+    alike = _with_same_bins(spec, source.main).replace(bounds=source.deep_range or spec.bounds)
+    other = read_source(spec.test_data, alike, layout)
+    main, test = source.main, other.test or other.main
+    if isinstance(main.features, Table) and isinstance(test.features, Table):
+        main, test = (
+            replace(main, features=main.table.beside(test.table)),
+            replace(test, features=test.table.beside(main.table)),
+        )
+    return replace(source, main=main, test=test)
 
 
 def _with_same_bins(spec: DataSpec, main: Part) -> DataSpec:
@@ -48,6 +58,7 @@ def assemble(
     source: Source, spec: DataSpec, layout: Layout | None = None, split: bool = True, foreign: bool = False
 ) -> Dataset:
     """Split and encode, by `layout` or by a new one. Without `split`, a source with no test split is all test rows."""
+    source = settle_units(source, spec, layout)
     if spec.pad:
         source = pad_source(source, spec)
     source = _with_origins(source)
@@ -62,7 +73,7 @@ def assemble(
     train_rows = encode_rows(train, layout, spec, spec.data)
     test_rows = encode_rows(test, layout, spec, spec.test_data or spec.data)
     train_rows, test_rows = _share_group_names(train_rows, test_rows, spec.keep_case)
-    return Dataset(spec.data, layout, train_rows, test_rows, tuple(caveats))
+    return Dataset(spec.data, layout, train_rows, test_rows, tuple(caveats), spec.user_column)
 
 
 def _with_origins(source: Source) -> Source:
@@ -111,6 +122,7 @@ def training_dataset(source: Source, spec: DataSpec, layout: Layout | None = Non
     dataset = assemble(source, spec, layout)
     if len(np.unique(dataset.train.y)) < 2:
         raise InputError(f"The training rows of {dataset.name} hold only one class. A classifier needs two or more.")
+    warn_of_giveaways(dataset)
     return dataset
 
 

@@ -1,7 +1,6 @@
-"""A column of names, and the rules for when two spellings are one name."""
+"""A column of names."""
 
-import re
-import unicodedata
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,11 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit import notices
-
-MISSING = "(missing)"
-# NA, NaN and None are left out on purpose: they are also real names (Namibia, "no degree").
-_MISSING_MARKS = {"", "?", "n/a", "#n/a", "null", "<na>", "\\n", "-", "--", "\u2013", "\u2014", MISSING}
-_WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}|([+-]?\d+)\.0*")
+from dpaudit.data.names import DASHES, MISSING, name_key, sort_names, value_key, visible
 
 
 @dataclass(frozen=True)
@@ -53,6 +48,11 @@ class Column:
         """The names that some row holds."""
         return [name for name, count in zip(self.names, self.counts(), strict=True) if count]
 
+    def hashes(self) -> np.ndarray:
+        """A 64-bit hash of each row's name, whatever its spelling."""
+        digests = b"".join(hashlib.sha256(name_key(name).encode(errors="replace")).digest()[:8] for name in self.names)
+        return np.frombuffer(digests, "<i8")[self.codes]
+
     def compacted(self) -> "Column":
         """Without the names that no row holds."""
         used, codes = np.unique(self.codes, return_inverse=True)
@@ -64,6 +64,14 @@ class Column:
         loose = {name_key(name, keep_case): index for index, name in enumerate(names)}
         found = [exact.get(name, loose.get(name_key(name, keep_case), -1)) for name in self.names]
         return np.array(found, np.int64)[self.codes]
+
+    def match(self, names: Sequence[str], keep_case: bool = False) -> np.ndarray:
+        """As `lookup`, for names that another program may have written: `True` also finds `1`."""
+        own = Column(np.arange(len(self.names)), self.names).lookup(names, keep_case)
+        by_value = {value_key(name): index for index, name in enumerate(names)}
+        for position in np.flatnonzero(own < 0):
+            own[position] = by_value.get(value_key(self.names[position]), -1)
+        return own[self.codes]
 
     def rename(self, new_name: Callable[[str], str]) -> "Column":
         """Rename, merging the names that become equal, and sort."""
@@ -87,35 +95,14 @@ def concatenate(columns: Sequence[Column]) -> Column:
     return Column(np.concatenate([column.lookup(names, keep_case=True) for column in columns]), names)
 
 
-def name_key(name: str, keep_case: bool = False) -> str:
-    """Spellings with the same key are one name: `Male` and ` male`, `1` and `1.0`, `?` and a blank."""
-    text = " ".join(unicodedata.normalize("NFKC", name).split())
-    if text.casefold() in _MISSING_MARKS:
-        return MISSING
-    if whole := _WHOLE_NUMBER.fullmatch(text):
-        return whole[1] or whole[2]
-    text = text.removesuffix(".") or text  # The Adult test file ends each label with one.
-    return text if keep_case else text.casefold()
-
-
-def tidy(column: Column, title: str, keep_case: bool) -> Column:
-    """Merge equivalent spellings into the commonest one, and say so."""
+def tidy(column: Column, title: str, keep_case: bool, keep_dashes: bool = False) -> Column:
+    """Merge equivalent spellings into the commonest one, and say so. A dash is missing, unless kept or beside a `+`."""
     spellings = defaultdict(list)
     for index in np.argsort(-column.counts(), kind="stable"):
         spellings[name_key(column.names[index], keep_case)].append(column.names[index])
-    chosen = {key: MISSING if key == MISSING else names[0].strip() for key, names in spellings.items()}
-    merged = [name for key, names in spellings.items() if len(names) > 1 and key != MISSING for name in names]
+    missing = {MISSING} if keep_dashes or "+" in spellings else {MISSING, *DASHES}
+    chosen = {key: MISSING if key in missing else visible(names[0]) for key, names in spellings.items()}
+    merged = [name for key, names in spellings.items() if len(names) > 1 and key not in missing for name in names]
     if merged:
         notices.warn("spellings-merged", where=title, spellings=merged)
     return column.rename(lambda name: chosen[name_key(name, keep_case)])
-
-
-def sort_names(names: set[str]) -> list[str]:
-    """Numbers in numeric order, then words in alphabetical order, then the missing name."""
-
-    def order(name: str) -> tuple[int, float, str, str]:
-        if re.fullmatch(r"[+-]?\d+(\.\d+)?", name):
-            return 0, float(name), "", name
-        return 1 + (name == MISSING), 0.0, name.casefold(), name
-
-    return sorted(names, key=order)

@@ -23,6 +23,7 @@ class Part:
     groups: dict[str, Column] = field(default_factory=dict)
     users: Column | None = None
     origin: np.ndarray | None = None  # Where each row is in its source.
+    is_whole_numbered: bool = False  # An array of integers, whose units depend on the other split's too.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,7 +44,7 @@ class Part:
         """These rows only."""
         features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
         groups = {name: column.take(rows) for name, column in self.groups.items()}
-        return Part(features, self.labels.take(rows), groups, *_take_extras(self, rows))
+        return Part(features, self.labels.take(rows), groups, *_take_extras(self, rows), self.is_whole_numbered)
 
     def emptied(self) -> "Part":
         """The same columns, with no rows."""
@@ -61,6 +62,7 @@ class Source:
     not_features: tuple[str, ...] = ()
     # How the files hold things, which is what a model trained elsewhere will expect.
     channels_last: bool = False
+    deep_range: Interval | None = None  # What image files of over 8 bits were scaled from.
     class_order: tuple[str, ...] = ()
     caveats: tuple[Notice, ...] = ()
 
@@ -134,6 +136,11 @@ class Rows:
             digests += hashlib.sha1(record.tobytes(), usedforsecurity=False).digest()[:8]
         return np.frombuffer(digests, "<i8")
 
+    def owned_hashes(self) -> np.ndarray:
+        """A hash of each record together with its user's name."""
+        assert self.users is not None
+        return self.hashes() ^ self.users.hashes()
+
 
 def _take_extras(of: Part | Rows, rows: np.ndarray) -> tuple[Column | None, np.ndarray | None]:
     users = None if of.users is None else of.users.take(rows)
@@ -150,3 +157,4 @@ class Dataset:
     train: Rows
     test: Rows
     caveats: tuple[Notice, ...] = ()  # What the layout took from private rows, which ε does not cover.
+    user_column: str | None = None

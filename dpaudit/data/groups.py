@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.data.column import MISSING, Column, name_key, tidy
+from dpaudit.data.column import Column, tidy
+from dpaudit.data.names import MISSING, looks_missing
 from dpaudit.data.spec import TableSpec
 from dpaudit.data.table import Table
 from dpaudit.errors import InputError
@@ -15,7 +16,7 @@ MAX_GROUPS = 5000
 
 def read_groups(table: Table, spec: TableSpec) -> dict[str, Column]:
     """The --group columns, binned where asked. They are keyed as the user named them."""
-    bins = {table.find(name, "--bin"): edges for name, edges in spec.bin.items()}
+    bins = table.find_each(spec.bin, "--bin")
     headers = {table.find(name, "--group"): name for name in [*spec.group]}
     headers |= {header: header for header in bins if header not in headers}
     groups = {}
@@ -36,7 +37,7 @@ def as_group(column: Column, name: str, keep_case: bool) -> Column:
     if len(group.names) > MAX_GROUPS:
         raise _too_many(name, len(group.names))
     if MISSING in group.names:
-        marks = sorted({text.strip() or "blank" for text in column.names if name_key(text) == MISSING})
+        marks = sorted({text.strip() or "blank" for text in column.names if looks_missing(text)})
         notices.warn("group-missing", rows=group.counts()[-1], column=name, marks=", ".join(marks))
     return group
 

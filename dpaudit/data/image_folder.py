@@ -1,19 +1,19 @@
 """Images in one folder for each class, optionally below `train` and `test` folders."""
 
-import warnings
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from dpaudit import notices, progress
-from dpaudit.data.column import MISSING, Column
+from dpaudit.data.column import Column
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
+from dpaudit.data.names import MISSING
+from dpaudit.data.pixels import deep_range, opened, read_pixels, upright_size
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table_reader import read_table
-from dpaudit.errors import InputError, brief, listing
+from dpaudit.errors import InputError, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jfif"}
@@ -21,7 +21,6 @@ MAX_SIDE = 224  # Larger images are reduced to this, unless --image-size says ot
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")
 _GREY = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
-_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -39,10 +38,11 @@ def read_image_folder(folder: Path, spec: DataSpec, shape: tuple[int, ...] | Non
     everything = [path for split in files for path, _ in split]
     shape, is_chosen_from_data = _choose_shape(everything, spec.image_size, shape)
     caveats = (notices.caveat("shape-from-data"),) if is_chosen_from_data else ()
+    deep = deep_range(everything, spec.bounds) if is_chosen_from_data else None  # Deep images count as converted.
     x = np.empty((len(everything), *shape), np.uint8)
     with progress.task("Reading images", len(x)) as update:
         for index, path in enumerate(everything):
-            x[index] = _pixels(path, shape)
+            x[index] = read_pixels(path, shape, deep)
             update(index + 1, "")
     groups = _metadata_groups(folder, everything, spec)
     parts, start = [], 0
@@ -52,7 +52,9 @@ def read_image_folder(folder: Path, spec: DataSpec, shape: tuple[int, ...] | Non
         parts.append(Part(x[start : start + len(split)], labels, {k: g.take(rows) for k, g in groups.items()}))
         start += len(split)
     order = tuple(sorted({name for split in files for _, name in split}))  # As torchvision numbers them.
-    return Source("image", parts[0], parts[1] if len(parts) > 1 else None, class_order=order, caveats=caveats)
+    return Source(
+        "image", parts[0], parts[1] if len(parts) > 1 else None, deep_range=deep, class_order=order, caveats=caveats
+    )
 
 
 def _list_images(root: Path) -> list[tuple[Path, str]]:
@@ -77,27 +79,14 @@ def _list_images(root: Path) -> list[tuple[Path, str]]:
     return images
 
 
-def _open(path: Path) -> Image.Image:
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", Image.DecompressionBombWarning)
-        return Image.open(path)
-
-
-def _unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read the image {path} ({brief(error)}). Replace or remove it.")
-
-
 def _choose_shape(paths: list[Path], side: int | None, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], bool]:
     """The shape to bring all images to, and whether it says something of which images there are."""
     sizes: Counter[tuple[int, int]] = Counter()
     modes: Counter[str] = Counter()
     for path in paths:
-        try:
-            with _open(path) as image:
-                sizes[image.height, image.width] += 1
-                modes[image.mode] += 1
-        except _UNREADABLE as error:
-            raise _unreadable(path, error) from None
+        with opened(path) as image:
+            sizes[upright_size(image)] += 1
+            modes[image.mode] += 1
     if shape is None:
         height, width = (side, side) if side else sizes.most_common(1)[0][0]
         shrink = 1.0 if side else min(1.0, MAX_SIDE / max(height, width))
@@ -114,20 +103,6 @@ def _choose_shape(paths: list[Path], side: int | None, shape: tuple[int, ...] | 
     if converted := len(paths) - modes[mode]:
         notices.warn("images-converted", images=converted, mode="grey" if mode == "L" else "RGB")
     return shape, bool(converted or (resized and not side))
-
-
-def _pixels(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    try:
-        with _open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255 instead of scaling them.
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            image = image.convert("L" if shape[0] == 1 else "RGB")
-            if image.size != (shape[2], shape[1]):
-                image = image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
-            return np.asarray(image).reshape(shape[1], shape[2], shape[0]).transpose(2, 0, 1)
-    except _UNREADABLE as error:
-        raise _unreadable(path, error) from None
 
 
 def _metadata_groups(folder: Path, paths: list[Path], spec: DataSpec) -> dict[str, Column]:

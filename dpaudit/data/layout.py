@@ -8,29 +8,33 @@ from dpaudit.data.dataset import Layout, Part, Rows, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.kinds.base import Fitting
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.table import Table, header_key
+from dpaudit.data.table import Table
+from dpaudit.data.table_source import declared_classes
 from dpaudit.errors import InputError, listing
 from dpaudit.notices import Notice
 
 
 def classes_of(source: Source, train: Part, test: Part, spec: DataSpec) -> tuple[list[str], list[Notice]]:
     """The class names, and a caveat if the rows had to be consulted for them."""
-    if declared := _declared_classes(spec):
+    if declared := declared_classes(spec):
         return declared, []
     keep_case = spec.keep_case or not kind_of(source).has_columns
     with notices.ignored():  # Each file's merged spellings were reported as it was read.
-        labels = tidy(concatenate([train.labels, test.labels]), "the labels", keep_case)
+        labels = tidy(
+            concatenate([train.labels, _spelt_like(test.labels, train.labels, keep_case)]),
+            "the labels",
+            keep_case,
+            keep_dashes=True,
+        )
     caveats = [] if source.is_standard else [notices.caveat("classes-from-data")]
     return list(labels.names), caveats
 
 
-def _declared_classes(spec: DataSpec) -> list[str]:
-    if spec.classes:
-        return spec.classes
-    for column, names in spec.categories.items():
-        if header_key(column) == header_key(spec.label or ""):
-            return names
-    return []
+def _spelt_like(labels: Column, model: Column, keep_case: bool) -> Column:
+    """The test file may say `True` where the training file says `1`."""
+    positions = Column(np.arange(len(labels.names)), labels.names).match(model.names, keep_case)
+    names = [name if at < 0 else model.names[at] for name, at in zip(labels.names, positions, strict=True)]
+    return Column(labels.codes, tuple(names))
 
 
 def fit_layout(
@@ -46,7 +50,7 @@ def fit_layout(
 
 def encode_rows(part: Part, layout: Layout, spec: DataSpec, name: str) -> Rows:
     """The rows of `part`, from the source called `name`, as a model with this layout takes them."""
-    y = part.labels.lookup(layout.classes, spec.keep_case)
+    y = part.labels.match(layout.classes, spec.keep_case)
     if (y < 0).any():
         y = _labels_as_indices(part.labels, layout.classes, y, name)
     kind = kind_of(layout)

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
-from dpaudit.data.column import MISSING, Column, name_key
+from dpaudit.data.column import Column
+from dpaudit.data.names import DASHES, MISSING, name_key, visible
 
 _MISSING_NUMBERS = {
     MISSING,
+    *DASHES,
     "na",
     "nan",
     "none",
@@ -38,7 +39,7 @@ def parse(text: str, decimal: str) -> float | None:
             pass
     if name_key(text) in _MISSING_NUMBERS:
         return math.nan
-    bare = _GROUPING.sub("", _CURRENCY.sub("", text)).replace("\u2212", "-").strip().removeprefix("'")
+    bare = _GROUPING.sub("", _CURRENCY.sub("", visible(text))).replace("\u2212", "-").strip().removeprefix("'")
     scale = 1.0
     if bare.startswith("(") and bare.endswith(")"):  # Accountants' negative.
         bare, scale = bare[1:-1].strip(), -1.0
@@ -57,18 +58,3 @@ def parse_column(column: Column, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     parsed = [parse(name, decimal) for name in column.names]
     is_text = np.array([value is None for value in parsed], bool)
     return np.array(parsed, float)[column.codes], is_text[column.codes]
-
-
-def decimal_evidence(texts: Iterable[str]) -> dict[str, str]:
-    """An example that needs each decimal mark, and under `either` one that reads differently by each."""
-    evidence: dict[str, str] = {}
-    for text in texts:
-        if "." in text or "," in text:
-            point, comma = parse(text, "."), parse(text, ",")
-            if point is not None and comma is None:
-                evidence.setdefault(".", text)
-            elif point is None and comma is not None:
-                evidence.setdefault(",", text)
-            elif point is not None and point != comma and not math.isnan(point):
-                evidence.setdefault("either", text)
-    return evidence

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,12 @@ from dpaudit.data.dataset import Dataset, Layout, Source
 from dpaudit.data.overlap import beyond_chance, duplicate_rate
 from dpaudit.data.sources import is_builtin
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.table import header_key
 from dpaudit.errors import InputError
 
 _PATHS = ("data", "test_data", "metadata")
 # How one file is written, or split and thinned; none of it carries over to another file.
-_PER_FILE = ("test_data", "metadata", "separator", "decimal", "encoding", "sheet", "channels", "thin")
+_PER_FILE = ("test_data", "metadata", "columns", "separator", "decimal", "encoding", "sheet", "channels", "thin")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Provenance:
     fingerprint: str
     train_hashes: np.ndarray
     duplicate_rate: float  # The share of the held-out rows that equal some training row by chance.
+    group_digests: dict[str, str] = field(default_factory=dict)  # A group need not be a feature, so it has its own.
+    owned_hashes: np.ndarray | None = None
 
     @classmethod
     def of(cls, dataset: Dataset, spec: DataSpec) -> "Provenance":
@@ -35,7 +38,9 @@ class Provenance:
         train, test = dataset.train.hashes(), dataset.test.hashes()
         files = {name: path for name, path in _paths(spec).items() if not is_builtin(path) and os.path.exists(path)}
         spec = spec.replace(**{name: os.path.abspath(path) for name, path in files.items()})
-        return cls(spec, _digest(dataset, train, test), np.unique(train), duplicate_rate(test, train))
+        owned = None if dataset.train.users is None else np.unique(dataset.train.owned_hashes())
+        digest = _digest(dataset, train, test)
+        return cls(spec, digest, np.unique(train), duplicate_rate(test, train), _group_digests(dataset), owned)
 
     @property
     def files(self) -> list[str]:
@@ -60,6 +65,26 @@ def _paths(spec: DataSpec) -> dict[str, str]:
 def _digest(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> str:
     parts = (train, dataset.train.y, test, dataset.test.y)
     return hashlib.sha256(b"|".join(part.astype("<i8").tobytes() for part in parts)).hexdigest()
+
+
+def _group_digests(dataset: Dataset) -> dict[str, str]:
+    digests = {}
+    for title in dataset.test.groups:
+        columns = [rows.groups[title] for rows in (dataset.train, dataset.test) if title in rows.groups]
+        digests[title] = hashlib.sha256(b"|".join(column.hashes().tobytes() for column in columns)).hexdigest()
+    return digests
+
+
+def _groups_were_edited(dataset: Dataset, spec: DataSpec, provenance: Provenance) -> bool:
+    stored = provenance.spec
+    if spec.metadata != stored.metadata:  # The user has named other groups on purpose.
+        return False
+    binned_anew = {header_key(name) for name in (*spec.bin, *stored.bin) if spec.bin.get(name) != stored.bin.get(name)}
+    return any(
+        provenance.group_digests.get(title, digest) != digest
+        for title, digest in _group_digests(dataset).items()
+        if header_key(title) not in binned_anew
+    )
 
 
 def fingerprint(dataset: Dataset) -> str:
@@ -106,12 +131,14 @@ def _as_trained(source: Source, spec: DataSpec, layout: Layout, provenance: Prov
     """The source split as it was in training, if that gives the same rows."""
     stored = provenance.spec
     spec = spec.replace(test_fraction=stored.test_fraction, split_seed=stored.split_seed, thin=stored.thin)
+    if not stored.has_users:
+        spec = spec.replace(user=None)  # --user then only says whose the rows are, and must not move the split.
     try:
         with notices.collect() as warnings:
             dataset = assemble(source, spec, layout)
     except InputError:
         return None  # Other data need not be fit to split. Any real fault is raised again by the caller.
-    if fingerprint(dataset) != provenance.fingerprint:
+    if fingerprint(dataset) != provenance.fingerprint or _groups_were_edited(dataset, spec, provenance):
         return None
     notices.repeat(warnings)
     return dataset

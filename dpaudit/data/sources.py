@@ -19,7 +19,7 @@ READERS = (
     (lambda path: path.is_dir() and find_idx(path), read_idx),
     (lambda path: path.is_dir() and find_batches(path), read_cifar),
 )
-_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
+_ARCHIVES = (".tar", ".tar.gz", ".tgz")
 
 
 def is_builtin(name: str) -> bool:

@@ -28,6 +28,7 @@ class TableSpec(_Spec):
     label: str | None = None
     group: list[str] = []
     bin: dict[str, list[float]] = {}
+    columns: list[str] = []  # For a file with no header.
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
@@ -68,6 +69,13 @@ class DataSpec(TableSpec):
     def has_users(self) -> bool:
         """Whether each row belongs to a user."""
         return bool(self.user or self.simulate_users)
+
+    @property
+    def user_column(self) -> str | None:
+        """What says who a user is, in one spelling."""
+        if self.simulate_users:
+            return f"{self.simulate_users} simulated, {self.classes_per_user} classes each, seed {self.split_seed}"
+        return self.user and "_".join(self.user.casefold().replace("-", " ").split())
 
     @property
     def names_data(self) -> bool:

@@ -1,21 +1,25 @@
 """A table of text, and finding and typing its columns."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from dpaudit.data import numbers
 from dpaudit.data.column import Column
+from dpaudit.data.decimal_mark import Evidence
+from dpaudit.data.names import visible
 from dpaudit.errors import InputError, suggest
 
-_SAMPLE = 2000
+T = TypeVar("T")
 
 
 def header_key(name: str) -> str:
     """Headers match whatever their case, and whether words are joined by spaces, dashes or underscores."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r'[\s_"-]+', "", visible(name)).casefold()
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class Table:
     lines: np.ndarray  # Each row's line in the file, for messages.
     decimal: str | None = None  # The decimal mark, if it is known for certain.
     separator: str | None = None
+    # What decides the decimal marks, so that every split is read alike: the whole file, and the other split's.
+    whole: "Table | None" = field(default=None, repr=False)
+    sibling: "Table | None" = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -34,7 +41,11 @@ class Table:
     def take(self, rows: np.ndarray) -> "Table":
         """These rows only."""
         columns = {name: column.take(rows) for name, column in self.columns.items()}
-        return Table(self.name, columns, self.lines[rows], self.decimal, self.separator)
+        return replace(self, columns=columns, lines=self.lines[rows], whole=self.whole or self)
+
+    def beside(self, other: "Table") -> "Table":
+        """This table, taking its decimal marks from `other` too, if the two files are written alike."""
+        return replace(self, sibling=other.whole or other) if other.separator == self.separator else self
 
     def find(self, wanted: str, role: str) -> str:
         """The header that `wanted` means. `role` is what asked for it, such as --label."""
@@ -44,6 +55,15 @@ class Table:
         if len(matches) == 1:
             return matches[0]
         raise InputError(f"{self.name} has no column {wanted!r}, which {role} needs. {suggest(wanted, self.columns)}")
+
+    def find_each(self, by_name: Mapping[str, T], role: str) -> dict[str, T]:
+        """The same values by header. No column may be named twice."""
+        found: dict[str, T] = {}
+        for name, value in by_name.items():
+            header = self.find(name, role)
+            if found.setdefault(header, value) != value:
+                raise InputError(f"{role} is set twice for the column {header!r}, in two spellings. Keep one.")
+        return found
 
     def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column's numbers, NaN where missing, and which rows hold other text."""
@@ -64,19 +84,26 @@ class Table:
     def _decimal_of(self, name: str) -> str:
         if self.decimal:
             return self.decimal
-        # A column's own values decide; failing that, the rest of the table does.
-        own = self._evidence[name]
-        marks = set(own) - {"either"} or {mark for found in self._evidence.values() for mark in found} - {"either"}
-        if len(marks) == 1:
-            return marks.pop()
-        unclear = own.get("either")
-        if unclear and (self.separator == ";" or "," in unclear or "," in marks):
+        whole = self.whole or self
+        own = Evidence.of([whole.columns[name]])
+        if mark := own.settles(own.unclear):
+            return mark
+        if not own.unclear:
+            return "."
+        # Failing the column's own values, those in the other split decide, and then the rest of the file.
+        others = self.sibling.columns.items() if self.sibling else ()
+        both = Evidence.of(
+            [whole.columns[name], *(each for title, each in others if header_key(title) == header_key(name))]
+        )
+        if mark := both.settles(both.unclear) or whole._evidence.settles(both.unclear):
+            return mark
+        if self.separator == ";" or "," in own.example or "," in both.rows or "," in whole._evidence.rows:
             raise InputError(
-                f"In column {name!r} of {self.name}, {unclear!r} could hold a decimal mark or a thousands "
-                "separator. Pass --decimal . or --decimal , to say which."
+                f"In column {name!r} of {self.name}, {own.example!r} could hold a decimal mark or a thousands "
+                "separator, and too few other values show which. Pass --decimal . or --decimal , to say."
             )
         return "."
 
     @cached_property
-    def _evidence(self) -> dict[str, dict[str, str]]:
-        return {name: numbers.decimal_evidence(column.names[:_SAMPLE]) for name, column in self.columns.items()}
+    def _evidence(self) -> Evidence:
+        return Evidence.of(self.columns.values())

@@ -6,8 +6,9 @@ import numpy as np
 
 from dpaudit import notices
 from dpaudit.data import numbers
-from dpaudit.data.column import MISSING, Column, name_key, tidy
+from dpaudit.data.column import Column, tidy
 from dpaudit.data.dataset import Feature
+from dpaudit.data.names import MISSING, looks_missing
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.errors import InputError
@@ -20,10 +21,11 @@ _MEND = "Correct it, leave it blank, or pass the column to --categorical or --dr
 
 def fit_features(table: Table, spec: DataSpec, excluded: set[str]) -> tuple[list[Feature], list[str]]:
     """The features of these training rows, and the columns for which the rows had to be consulted."""
-    ranges = {table.find(name, "`ranges`"): span for name, span in spec.ranges.items()}
-    declared = {table.find(name, "`categories`"): names for name, names in spec.categories.items()}
+    ranges = table.find_each(spec.ranges, "`ranges`")
+    declared = table.find_each(spec.categories, "`categories`")
     forced = {table.find(name, "--categorical") for name in spec.categorical}
     excluded = excluded | {table.find(name, "--drop") for name in spec.drop}
+    _check_width(table, 2 * (len(table.columns) - len(excluded)))  # Before any column is parsed.
     features, derived = [], []
     # Sorted, so that the order of a file's columns changes nothing.
     for name in sorted(set(table.columns) - excluded, key=lambda name: (name.casefold(), name)):
@@ -40,10 +42,15 @@ def fit_features(table: Table, spec: DataSpec, excluded: set[str]) -> tuple[list
             features += [feature] if feature else []
     if not features:
         raise InputError(f"{table.name} has no usable column besides the label. Check --drop and the header.")
-    width = sum(len(feature.categories or [None]) + 1 for feature in features)
-    if width > MAX_FEATURES:
-        raise InputError(f"{table.name} encodes to {width:,} features; the limit is {MAX_FEATURES:,}. Use --drop.")
+    _check_width(table, sum(len(feature.categories or [None]) + 1 for feature in features))
     return features, derived
+
+
+def _check_width(table: Table, width: int) -> None:
+    if width > MAX_FEATURES:
+        raise InputError(
+            f"{table.name} encodes to {width:,} features or more; the limit is {MAX_FEATURES:,}. Use --drop."
+        )
 
 
 def _infer(table: Table, name: str, categorical: bool, keep_case: bool) -> Feature | None:
@@ -85,7 +92,7 @@ def _numeric(name: str, known: np.ndarray) -> Feature | None:
 def numeric_features(table: Table, excluded: set[str], spec: DataSpec) -> list[Feature]:
     """The columns as they stand, in file order, for a model that dpaudit did not build."""
     excluded = excluded | {table.find(name, "--drop") for name in spec.drop}
-    ranges = {table.find(name, "`ranges`"): span for name, span in spec.ranges.items()}
+    ranges = table.find_each(spec.ranges, "`ranges`")
     features = []
     for name in table.columns:
         if name not in excluded:
@@ -112,9 +119,9 @@ def encode(table: Table, features: list[Feature], keep_case: bool) -> np.ndarray
             x[:, index] = np.where(np.isnan(values), np.nan, values + 0.0)  # One NaN and one zero, for hashing.
             continue
         column = table.columns[header]
-        codes = column.lookup(feature.categories, keep_case)
+        codes = column.match(feature.categories, keep_case)
         x[:, index] = np.where(codes < 0, len(feature.categories), codes)
         unseen = Column(column.codes[codes < 0], column.names).present()
-        if unseen := [name.strip() for name in unseen if name_key(name) != MISSING]:
+        if unseen := [name.strip() for name in unseen if not looks_missing(name)]:
             notices.warn("values-unseen", column=header, values=unseen)
     return x

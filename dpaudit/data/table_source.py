@@ -1,15 +1,18 @@
 """A table as a source of labelled records."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.data.column import MISSING, Column, tidy
+from dpaudit.data import slips
+from dpaudit.data.column import Column, tidy
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
+from dpaudit.data.names import DASHES, MISSING, name_key, value_key
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.table import Table
+from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_reader import read_table
 from dpaudit.errors import InputError, listing
 
@@ -18,13 +21,17 @@ MAX_CLASSES = 5000
 
 def read_table_source(path: str, spec: DataSpec) -> Source:
     """The labelled rows of a table, with their groups and users."""
-    table = read_table(path, spec, [spec.label or "", *spec.group])
+    table = read_table(
+        path, spec, [spec.label or "", *spec.group], dropped=[name for name in spec.drop if name != spec.user]
+    )
     if spec.label is None:
         raise InputError(f"Name the column to predict with --label. {path} has {listing(table.columns, 20)}.")
     label = table.find(spec.label, "--label")
-    table, labels = labelled_rows(table, label, spec.keep_case)
+    table, labels = labelled_rows(table, label, spec)
     user = table.find(spec.user, "--user") if spec.user else None
     users = read_users(table.columns[user], path, spec) if user else None
+    if not spec.has_users:
+        slips.warn_of_repeated_people(table, {label, *(table.find(name, "--group") for name in spec.group)})
     part = Part(table, labels, read_groups(table, spec), users)
     return Source("table", part, not_features=(label, user or label))
 
@@ -37,9 +44,16 @@ def read_users(column: Column, name: str, spec: DataSpec) -> Column:
     return users
 
 
-def labelled_rows(table: Table, label: str, keep_case: bool) -> tuple[Table, Column]:
-    """The rows that have a label, and those labels."""
-    labels = read_classes(table, label, keep_case)
+def labelled_rows(table: Table, label: str, spec: DataSpec, predicted: Sequence[str] = ()) -> tuple[Table, Column]:
+    """The rows that have a label, and those labels. `predicted` are the names that a model has given."""
+    names = {name_key(name) for name in table.columns[label].names} - {MISSING}
+    declared = declared_classes(spec)
+    dash_is_class = bool(DASHES & set(map(name_key, declared or predicted))) or len(names - DASHES) == 1
+    labels = read_classes(table, label, spec.keep_case, dash_is_class)
+    if not declared:
+        slips.warn_of_amounts(table, label)
+        if names & DASHES and not DASHES & set(labels.names):
+            notices.warn("dash-labels", file=table.name, column=label)
     if MISSING in labels.names:
         kept = labels.codes != labels.names.index(MISSING)
         if not kept.any():
@@ -51,7 +65,7 @@ def labelled_rows(table: Table, label: str, keep_case: bool) -> tuple[Table, Col
     return table, labels
 
 
-def read_classes(table: Table, header: str, keep_case: bool) -> Column:
+def read_classes(table: Table, header: str, keep_case: bool, dash_is_class: bool = False) -> Column:
     """A column as class names, if that is what it can hold."""
     column = table.columns[header]
     distinct = len(column.names)
@@ -61,9 +75,28 @@ def read_classes(table: Table, header: str, keep_case: bool) -> Column:
         if not continuous and distinct <= max(50, len(column) / 2):
             if not is_text.any() and np.isfinite(values).any():  # Among numbers, NA and NaN mean missing.
                 blank = set(column.take(np.flatnonzero(np.isnan(values))).present())
-                column = column.rename(lambda name: "" if name in blank else name)
-            return tidy(column, f"column {header!r}", keep_case)
+                column = column.rename(lambda name: "" if name in blank - DASHES else name)
+            return _with_one_truth(tidy(column, f"column {header!r}", keep_case, dash_is_class), header)
     raise InputError(
         f"Column {header!r} has {distinct:,} distinct values, so it does not hold classes. "
         "Name a column of class names, or bin it first."
     )
+
+
+def _with_one_truth(column: Column, header: str) -> Column:
+    """Joined files can hold both `True` and `1`."""
+    names = [name for name in column.names if name != MISSING]
+    if len(names) <= 2 or set(map(value_key, names)) != {"0", "1"}:
+        return column
+    notices.warn("spellings-merged", where=f"column {header!r}", spellings=names)
+    return column.rename(value_key)
+
+
+def declared_classes(spec: DataSpec) -> list[str]:
+    """The classes that --classes or `categories` lists, if either does."""
+    if spec.classes:
+        return spec.classes
+    for column, names in spec.categories.items():
+        if header_key(column) == header_key(spec.label or ""):
+            return names
+    return []

@@ -36,7 +36,8 @@ def gap(metric: Metric, partition: Partition, comparisons: int = 1) -> Gap:
 
     values = found.values[has_rows]
     ranked = names[has_rows][np.argsort(-values if metric.lower_is_better else values, kind="stable")]
-    widest = Gap(value=float(np.ptp(values)), ci=stats.gap_interval(values, limits), best=ranked[-1], worst=ranked[0])
+    ci = stats.gap_interval(values, limits, are_independent=not found.slices_share_users)
+    widest = Gap(value=float(np.ptp(values)), ci=ci, best=ranked[-1], worst=ranked[0])
     if has_rows.all():
         return widest
     return widest.replace(reason=f"no {metric.rows_needed} for {listing(names[~has_rows], 3)}")

@@ -10,6 +10,8 @@ from typing import Literal
 import numpy as np
 
 from dpaudit import stats
+from dpaudit.data.column import Column
+from dpaudit.evaluation.clusters import design_effects, straddle
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import Partition
 
@@ -26,33 +28,36 @@ class Metric:
     counted: np.ndarray | None = None  # Every row, by default.
     rows_needed: str = "test rows"  # What a slice lacks if none of its rows counts.
     lower_is_better: bool = False
+    users: Column | None = None  # Rows of one user are not independent.
 
 
 def accuracy(examples: Examples) -> Metric:
     """The share of rows that the model gets right."""
-    return Metric(examples.correct, "rate")
+    return Metric(examples.correct, "rate", users=examples.users)
 
 
 def privacy_cost(examples: Examples) -> Metric:
     """The baseline's accuracy minus the model's, row by row."""
     assert examples.baseline is not None
-    return Metric(examples.baseline.correct.astype(np.int8) - examples.correct, "difference", lower_is_better=True)
+    lost = examples.baseline.correct.astype(np.int8) - examples.correct
+    return Metric(lost, "difference", lower_is_better=True, users=examples.users)
 
 
 def selection_rate(examples: Examples, positive: int) -> Metric:
     """The share of rows that are predicted positive."""
-    return Metric(examples.prediction == positive, "rate")
+    return Metric(examples.prediction == positive, "rate", users=examples.users)
 
 
 def true_positive_rate(examples: Examples, positive: int) -> Metric:
     """The share of positive rows that are predicted positive."""
-    return Metric(examples.prediction == positive, "rate", examples.label == positive, "positive test rows")
+    selected, is_positive = examples.prediction == positive, examples.label == positive
+    return Metric(selected, "rate", is_positive, "positive test rows", users=examples.users)
 
 
 def false_positive_rate(examples: Examples, positive: int) -> Metric:
     """The share of negative rows that are predicted positive."""
     selected, is_negative = examples.prediction == positive, examples.label != positive
-    return Metric(selected, "rate", is_negative, "negative test rows", lower_is_better=True)
+    return Metric(selected, "rate", is_negative, "negative test rows", lower_is_better=True, users=examples.users)
 
 
 @dataclass(frozen=True)
@@ -63,19 +68,26 @@ class Estimates:
     n: np.ndarray
     gains: np.ndarray  # The sum of the positive values.
     losses: np.ndarray  # The sum of the negative ones, negated.
+    inflation: np.ndarray  # Of the variance, by rows that share a user. It is 1 without users.
+    slices_share_users: bool = False
 
     @property
     def values(self) -> np.ndarray:
         """The metric itself."""
         return (self.gains - self.losses) / np.maximum(self.n, 1)
 
+    @property
+    def effective_n(self) -> np.ndarray:
+        """The number of independent rows that would say as much."""
+        return np.maximum(self.n, 1) / self.inflation
+
     def limits(self, tail: float = stats.TAIL) -> stats.Limits:
         """The ends of each slice's interval."""
-        n = np.maximum(self.n, 1)
+        gains, losses = self.gains / self.inflation, self.losses / self.inflation
         if self.metric.form == "difference":
-            return stats.paired_limits(self.gains, self.losses, n, tail)
+            return stats.paired_limits(gains, losses, self.effective_n, tail)
         assert self.metric.form == "rate"
-        return stats.proportion_limits(self.gains, n, tail)
+        return stats.proportion_limits(gains, self.effective_n, tail)
 
 
 def estimate(metric: Metric, partition: Partition) -> Estimates:
@@ -83,7 +95,13 @@ def estimate(metric: Metric, partition: Partition) -> Estimates:
     values = metric.values if metric.counted is None else metric.values * metric.counted
     gains = partition.count(np.maximum(values, 0))
     losses = gains - partition.count(values)
-    return Estimates(metric, partition.count(metric.counted).astype(int), gains, losses)
+    n = partition.count(metric.counted).astype(int)
+    if metric.users is None:
+        return Estimates(metric, n, gains, losses, np.ones(len(n)))
+    rows = slice(None) if metric.counted is None else metric.counted
+    slices, users = partition.codes[rows], metric.users.codes[rows]
+    inflation = design_effects(metric.values[rows], users, slices, len(n))
+    return Estimates(metric, n, gains, losses, inflation, straddle(users, slices))
 
 
 def clearly_worse(first: Examples, second: Examples) -> bool:

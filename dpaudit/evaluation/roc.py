@@ -2,13 +2,14 @@
 
 import numpy as np
 from scipy import special
-from scipy import stats as distributions
 
 from dpaudit import stats
+from dpaudit.evaluation.clusters import design_effect
 from dpaudit.evaluation.slices import Keyed
 from dpaudit.record import Interval
 
 RATES = (0.001, 0.01, 0.1)
+Owners = tuple[np.ndarray | None, np.ndarray | None]  # The user of each member and of each non-member, if known.
 
 
 class Separation(Keyed):
@@ -27,13 +28,14 @@ def _share_below(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2 / len(ordered)
 
 
-def _auc(inside: np.ndarray, outside: np.ndarray) -> tuple[float, Interval]:
+def _auc(inside: np.ndarray, outside: np.ndarray, users: Owners) -> tuple[float, Interval]:
     """DeLong's variance, kept above Hanley and McNeil's, so that a small perfect sample is not called certain."""
     wins, losses = _share_below(inside, outside), _share_below(outside, inside)
     m, n, auc = len(inside), len(outside), float(wins.mean())
     a = (auc * min(m, n) + 1) / (min(m, n) + 2)
     modelled = (a * (1 - a) + (m - 1) * (a / (2 - a) - a * a) + (n - 1) * (2 * a * a / (1 + a) - a * a)) / (m * n)
-    half = -special.ndtri(stats.TAIL) * np.sqrt(max(wins.var() / m + losses.var() / n, modelled))
+    inflation = max(design_effect(wins, users[0]), design_effect(losses, users[1]))
+    half = -special.ndtri(stats.TAIL) * np.sqrt(inflation * max(wins.var() / m + losses.var() / n, modelled))
     return auc, (max(0.0, min(auc, a) - half), min(1.0, max(auc, a) + half))
 
 
@@ -47,26 +49,37 @@ def true_positives(inside: np.ndarray, outside: np.ndarray, false_positives: int
     return len(inside) - int(np.searchsorted(inside, threshold, "right"))
 
 
-def _rate(inside: np.ndarray, outside: np.ndarray, rate: float) -> tuple[float, Interval]:
+def _rate(inside: np.ndarray, outside: np.ndarray, rate: float, users: Owners) -> tuple[float, Interval]:
     """The interval also allows for the threshold being estimated; each source gets half the risk."""
     tail, n = stats.TAIL / 2, len(outside)
-    fewest, most = distributions.binom.ppf([tail, 1 - tail], n, rate).astype(int)
-    low = stats.proportion_limits(true_positives(inside, outside, fewest - 1), len(inside), tail)[0]
-    high = stats.proportion_limits(true_positives(inside, outside, most), len(inside), tail)[1]
-    return true_positives(inside, outside, int(rate * n + 1e-9)) / len(inside), (float(low), float(high))
+    allowed = int(rate * n + 1e-9)
+    threshold = outside[-1 - allowed]
+    member_effect, other_effect = (
+        design_effect(inside > threshold, users[0]),
+        design_effect(outside > threshold, users[1]),
+    )
+    draws = max(1, int(n / other_effect))
+    cumulative = special.bdtr(np.arange(draws + 1), draws, rate)
+    fewest, most = np.searchsorted(cumulative, [tail, 1 - tail]) * n // draws
+    members = len(inside) / member_effect
+    low = stats.proportion_limits(true_positives(inside, outside, fewest - 1) / member_effect, members, tail)[0]
+    high = stats.proportion_limits(true_positives(inside, outside, most) / member_effect, members, tail)[1]
+    return true_positives(inside, outside, allowed) / len(inside), (float(low), float(high))
 
 
-def separation(inside: np.ndarray, outside: np.ndarray) -> Separation:
+def separation(inside: np.ndarray, outside: np.ndarray, users: Owners = (None, None)) -> Separation:
     """How well the members' scores, `inside`, stand out from the non-members'."""
+    if users[0] is not None and users[1] is not None:
+        users = users[0][np.argsort(inside)], users[1][np.argsort(outside)]
     inside, outside = np.sort(inside), np.sort(outside)
     has_enough = min(len(inside), len(outside)) >= 2
-    auc, ci = _auc(inside, outside) if has_enough else (None, None)
+    auc, ci = _auc(inside, outside, users) if has_enough else (None, None)
     values: dict[str, float | None] = {}
     intervals: dict[str, Interval | None] = {}
     reason = None
     for rate in RATES:
         if has_enough and rate * len(outside) >= 1:
-            values[str(rate)], intervals[str(rate)] = _rate(inside, outside, rate)
+            values[str(rate)], intervals[str(rate)] = _rate(inside, outside, rate, users)
         else:
             values[str(rate)] = intervals[str(rate)] = None
             reason = f"{len(outside):,} non-members are too few for a false-positive rate of {rate}"

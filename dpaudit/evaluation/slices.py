@@ -45,6 +45,7 @@ class Slice(Keyed):
     """How the model does on some test rows."""
 
     n: int
+    effective_n: float | None = None  # With users: the independent rows that would say as much about accuracy.
     accuracy: float | None
     ci: Interval | None
     loss: float | None
@@ -58,6 +59,14 @@ class Slice(Keyed):
     false_positive_rate: float | None = None
     false_positive_rate_ci: Interval | None = None
     reason: str | None = None  # Why any figure here is null.
+
+    @property
+    def evidence(self) -> tuple[float, float]:
+        """The hits and the independent rows behind `accuracy`."""
+        assert self.accuracy is not None
+        if self.effective_n is None:
+            return round(self.accuracy * self.n), self.n
+        return self.accuracy * self.effective_n, self.effective_n
 
 
 class Breakdown(Record):
@@ -104,6 +113,8 @@ def slices(examples: Examples, partition: Partition, positive: int | None = None
         columns = {name: found.values.tolist()}
         if metric.form != "mean":
             columns["ci" if name == "accuracy" else f"{name}_ci"] = np.column_stack(found.limits()).tolist()
+        if name == "accuracy" and metric.users is not None:
+            columns["effective_n"] = found.effective_n.tolist()
         for index, n in enumerate(found.n.tolist()):
             rows[index] |= {field: values[index] if n else None for field, values in columns.items()}
             if not n:

@@ -43,10 +43,10 @@ def lowest_accuracy(slices: list[Slice]) -> Measure:
     if not measured:
         return Measure(doubt=_NO_GROUPS)
     worst = worst_slice(measured)
-    n, accuracy = np.array([[each.n, each.accuracy] for each in measured]).T
+    hits, n = np.array([each.evidence for each in measured]).T
     return Measure(
         worst.accuracy,
-        stats.minimum_interval(np.round(accuracy * n), n),
+        stats.minimum_interval(hits, n),
         subject=worst.title if len(slices) > 1 else None,
         doubt=next((f"no test rows for {each.title}" for each in slices if not each.n), None),
     )

@@ -12,8 +12,11 @@ from dpaudit.config.yaml_file import read_mapping
 from dpaudit.errors import InputError, suggest
 from dpaudit.gate.measures import Measure
 from dpaudit.gate.rules import RULES
+from dpaudit.notices import Notice
 from dpaudit.results import Check, Verdict
 
+_ROWS_MAY_BE_MISSING = {"rows-unexplained", "quotes-suspect", "dash-labels"}
+_NOT_ABOUT_ROWS = {"max_epsilon", "max_delta", "max_epsilon_rise"}
 _SPELLINGS = {"max_equalised_odds_gap": "max_equalized_odds_gap"}
 
 
@@ -56,6 +59,17 @@ class Policy:
         return "inconclusive", measure.doubt or "the interval spans the limit; more test rows would decide it"
 
 
+def doubted(checks: list[Check], warnings: list[Notice]) -> list[Check]:
+    """While rows may be missing for no known reason, nothing that was measured on the rest can pass."""
+    if not any(warning.code in _ROWS_MAY_BE_MISSING for warning in warnings):
+        return checks
+    undecided = {"verdict": "inconclusive", "reason": "some rows may have been left out wrongly; see the warnings"}
+    return [
+        check.replace(**undecided) if check.verdict == "pass" and check.rule not in _NOT_ABOUT_ROWS else check
+        for check in checks
+    ]
+
+
 def read_limits(path: str) -> dict[str, float]:
     """The limit of each rule in a policy file."""
     written = read_mapping(path)
@@ -66,6 +80,8 @@ def read_limits(path: str) -> dict[str, float]:
         rule = _SPELLINGS.get(spelling, spelling)
         if rule not in RULES:
             raise InputError(f"{path} has an unknown rule {rule!r}. {suggest(rule, RULES)}")
+        if rule in limits:
+            raise InputError(f"{path} sets {rule} twice, in two spellings. Keep one.")
         limits[rule] = _limit(rule, text, path)
     return limits
 

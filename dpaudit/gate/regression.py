@@ -72,8 +72,8 @@ def _accuracy_checks(old: Figures, new: Figures) -> list[Check]:
 
 def _drop(name: str, old: Slice, new: Slice, comparisons: int) -> Check:
     assert old.accuracy is not None and new.accuracy is not None
-    hits = round(old.accuracy * old.n), round(new.accuracy * new.n)
-    ci = stats.difference_interval(hits, (old.n, new.n), stats.TAIL / comparisons)
+    (old_hits, old_n), (new_hits, new_n) = old.evidence, new.evidence
+    ci = stats.difference_interval((old_hits, new_hits), (old_n, new_n), stats.TAIL / comparisons)
     check = Check(rule=_DROP, limit=0, value=old.accuracy - new.accuracy, ci=ci, verdict="pass", subject=name)
     return check.replace(verdict="fail") if stats.clearly_above(ci, 0) else check
 
@@ -87,6 +87,18 @@ def _privacy_checks(was: Privacy, now: Privacy) -> list[Check]:
         return [check.replace(verdict="fail" if now.is_non_private else "inconclusive", reason=now.reason)]
     if now.epsilon > limit:
         return [check.replace(verdict="fail")]
-    if (now.delta or 0) > (was.delta or 0):
-        return [check.replace(verdict="inconclusive", reason="δ is larger than before")]
-    return [check]
+    if (was.unit, now.unit) == ("user", "record"):
+        return [check.replace(verdict="fail", reason="ε was for each user, and is now only for each record")]
+    reason = _why_incomparable(was, now)
+    return [check.replace(verdict="inconclusive", reason=reason) if reason else check]
+
+
+def _why_incomparable(was: Privacy, now: Privacy) -> str | None:
+    if was.unit != now.unit:
+        return f"ε was for each {was.unit}, and is now for each {now.unit}"
+    if was.user_column and was.user_column != now.user_column:
+        return f"a user was each {was.user_column}, and is now each {now.user_column or 'of an unknown column'}"
+    before, after = (each.neighbours or f"add or remove one {each.unit}" for each in (was, now))
+    if before != after:
+        return f"the neighbours were '{before}', and are now '{after}'"
+    return "δ is larger than before" if (now.delta or 0) > (was.delta or 0) else None

@@ -76,6 +76,7 @@ class Classifier(nn.Module):
         self.spec, self.steps, self.net = spec, steps, net
         self.as_logits = AsLogits(spec.outputs)
         self.heads: PersonalHeads | None = None
+        self.stages: tuple[Any, ...] = ()  # The trainings that it has been through, which further training adds to.
         self.frozen = 0  # The leading layers that never train, and so count as preprocessing.
         if spec.head_only:
             head = last_layer(net)

@@ -7,7 +7,8 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -109,10 +110,38 @@ def _load_torch(path: str, is_zip: bool, trust: bool) -> Any:
             with users_code(str(pathlib.Path(path).resolve().parent)):
                 return torch.load(stream, map_location="cpu", weights_only=False)
         except (ImportError, AttributeError) as error:
+            stream.seek(0)
+            if weights := _without_missing_code(stream, path):
+                return weights
             raise InputError(
                 f"{path} needs code that cannot be imported ({brief(error)}). "
                 "Save its state_dict() instead, and pass --arch file.py:factory."
             ) from None
+
+
+class _Missing:
+    """Stands in for a function or class that only the training script had, such as a noise schedule."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+
+class _LenientUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            return _Missing
+
+
+def _without_missing_code(stream: BinaryIO, path: str) -> Any:
+    """The file's contents, if its weights are plain tensors and so need none of the missing code."""
+    lenient = SimpleNamespace(__name__="pickle", Unpickler=_LenientUnpickler, load=pickle.load)
+    try:
+        content = torch.load(stream, map_location="cpu", pickle_module=lenient, weights_only=False)
+        return content if _interpret(content, path).module is None else None
+    except Exception:  # A stand-in can fail in any way. The caller reports what was missing.
+        return None
 
 
 def _require_trust(trust: bool, path: str, what: str) -> None:

@@ -9,7 +9,10 @@ CAVEATS = {
         "ε covers the shared body only. Each personal head is fitted without noise, and stays with its user."
     ),
     "last-iterate": "ε holds only because no iterate but the last was kept or shown.",
-    "disjoint-stages": "The --init model's rows differ from these, so its ε is not added. Nobody may be in both.",
+    "disjoint-stages": (
+        "The --init model's rows differ from these, so the larger ε is given and not their sum. Nobody may be in both."
+    ),
+    "users-unchecked": "The stages' ε were added, which holds only if --user meant the same people in each.",
     # What was read from the data without noise.
     "classes-from-data": "The class names were read from the data, outside ε. Declare `classes` to avoid that.",
     "columns-from-data": (

@@ -5,6 +5,38 @@ WARNINGS = {
     "encoding-guessed": "{file} is not UTF-8, so it was read as {encoding}. Use --encoding if names look wrong.",
     "title-rows": "Skipped {rows} title row(s) above the header on line {line} of {file}.",
     "rows-skipped": "Skipped notes, totals or repeated headers in {file}, on line(s) {lines:list8}.",
+    "rows-unexplained": (
+        "Left out line(s) {lines:list8} of {file}, which may be notes or broken records. No gate on the rows passes "
+        "until they are completed, removed or begun with #."
+    ),
+    "quotes-suspect": (
+        "In {file}, the quoted text from line(s) {lines:list8} looks like swallowed rows. No gate on the rows passes "
+        "until its quotes are mended, or the table is saved as Parquet or .xlsx."
+    ),
+    "dash-labels": (
+        "In {file}, a dash in {column!r} was read as no label, but could be a class. No gate on the rows passes until "
+        "--classes lists the classes."
+    ),
+    "header-like-data": (
+        "Line {line} of {file} was read as the header, but looks like data. If there is no header, pass --columns."
+    ),
+    "column-repeated": "{file} holds the column {column!r} twice, with the same values. One was kept.",
+    "option-repeated": "{flag} was given more than once ({values:list4}). Only the last counts.",
+    "label-like-amount": (
+        "The label {column!r} holds {distinct:,} different numbers, and each became a class. If it is an amount, "
+        "bin it first; --classes silences this."
+    ),
+    "identifier-repeats": (
+        "Column {column!r} looks like an identifier, and repeats in up to {rows:,} rows. If it names people, "
+        "pass it to --user: otherwise ε covers single rows, and the intervals take them as independent."
+    ),
+    "feature-gives-label": (
+        "Column {column!r} alone gives the label almost without error. If it was made from the label, --drop it."
+    ),
+    "scores-run-against": (
+        "{column!r} was read as the score of {positive!r}, but runs against it: rows of {other!r} score higher. "
+        "If it is their score, pass --positive {other!r}."
+    ),
     "column-unnamed": "Column {position} of {file} has no name and was left out.",
     "column-nested": "Column {column!r} of {file} holds an index or nested values and was left out.",
     "column-empty": "Column {column!r} is empty and was left out.",
@@ -19,8 +51,8 @@ WARNINGS = {
     "column-mixed": "Column {column!r} mixes numbers and text, so it was read as categories.",
     "values-unseen": "Column {column!r} has values that the model never saw, read as missing: {values:list4}.",
     "spellings-merged": (
-        "In {where}, spellings that differ only in case, spaces or a trailing . or .0 were merged: "
-        "{spellings:list6}. --keep-case keeps letter case apart."
+        "In {where}, spellings that differ only in case, spaces or how a number is written were merged: "
+        "{spellings:list6}. --keep-case keeps letter case and leading zeros apart."
     ),
     "group-missing": "{rows:,} rows have no {column!r} ({marks}); they form the group (missing).",
     "label-missing": "{rows:,} rows of {file} have no {column!r} and were left out (the first is on line {line}).",
@@ -42,6 +74,10 @@ WARNINGS = {
     "users-in-both-splits": (
         "These users are in both the training and the test rows, which flatters accuracy on new users: {users:list3}."
     ),
+    "users-not-named": (
+        "The model was trained by user, but these rows count as independent, so the intervals may be too narrow. "
+        "Pass --user."
+    ),
     "chance-duplicates": "{rows:,} test rows equal a training row, no more than in the held-out split.",
     "training-rows-left-out": "{rows:,} of {total:,} rows were left out, because the model was trained on them.",
     "training-rows-unknown": (
@@ -59,6 +95,7 @@ WARNINGS = {
     "recipe-guessed": "The model's recipe is unknown, so defaults stand in. --epochs and --batch-size set it.",
     "preprocessing-unused": "--mean, --std and --outputs were not used: a dpaudit model holds its own preprocessing.",
     "options-unused": "{flags:and} had no effect, since the model is already trained.",
+    "epsilon-corrected": "{file} states ε = {stored:.3g}, which is too low. The ε shown was computed afresh.",
     # Training.
     "batch-capped": "The batch size was capped at the {units:,} training {unit}.",
     "delta-too-large": (

@@ -1,10 +1,9 @@
 """ε for DP-SGD with Poisson sampling, between data sets that differ by one added or removed record.
 
-`spent(((1.0, 0.01, 1000),), 1e-5)` gives ε = 1.84 by PRV. Every figure here is an upper bound.
+`spent(((1.0, 0.01, 1000),), 1e-5)` gives ε = 1.83. Every figure here is an upper bound.
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dpaudit.errors import InputError
-from dpaudit.privacy.gaussian import gaussian_epsilon
+from dpaudit.privacy.gaussian import gaussian_delta, gaussian_epsilon
+from dpaudit.privacy.history import History, coarsened
+from dpaudit.privacy.loss_distribution import LossDistribution, compose
+from dpaudit.privacy.renyi import rdp_epsilon, total_rdp
 
-# Stretches of training, each as (noise multiplier, sample rate, steps).
-History = tuple[tuple[float, float, int], ...]
-
-# Opacus's own orders stop at 63, which cannot show an ε below 0.1.
-ORDERS = np.array([1.05, 1.1, 1.25, 1.5, 1.75, 2.5, 3.5, 4.5, *range(2, 33), 40, 48, 64, 96, 128, 256, 512, 1024])
-MAX_GRID = 2**21
-NOISE_RANGE = (0.05, 1e6)
+_NOISE_RANGE = (0.05, 1e6)
+_CLOSE_ENOUGH = 0.005  # Calibration may stop this share below its target.
+# A longer noise schedule is rounded to this many stretches, and to fewer for the rough Rényi bound.
+_STRETCHES, _ROUGH_STRETCHES = 48, 6
 
 
 class Spent(NamedTuple):
@@ -32,60 +31,47 @@ class Spent(NamedTuple):
 
 @lru_cache(maxsize=512)
 def spent(history: History, delta: float) -> Spent:
-    """The least of the valid bounds: PRV, Rényi DP, and the exact figure for full batches."""
-    history = tuple(stretch for stretch in history if stretch[2] > 0)
-    # Sampling only adds privacy, so the full-batch figure always holds.
-    mu = math.sqrt(sum(steps / z / z for z, _, steps in history))
+    """The least of the valid bounds: the privacy loss distribution's, Rényi DP, and the exact one for full batches."""
+    rough = _rough_bound(history, delta)
+    distribution = _distribution(history, delta)
+    return rough if distribution is None else min(rough, Spent(distribution.epsilon(delta), "pld"))
+
+
+def privacy_curve(history: History, delta: float) -> list[tuple[float, float]]:
+    """(ε, δ) pairs that all hold, from ε = 0 to the one at this δ."""
+    epsilon = spent(history, delta).epsilon
+    if distribution := _distribution(history, delta):
+        return [(each, distribution.delta(each)) for each in np.linspace(0, min(epsilon, 15), 100)] + [(epsilon, delta)]
+    if _is_full_batch(history):
+        return [(each, gaussian_delta(_full_batch_mu(history), each)) for each in np.linspace(0, epsilon + 1, 2000)]
+    return [(_rough_bound(history, each).epsilon, each) for each in np.geomspace(delta, 0.6, 40)]
+
+
+def _full_batch_mu(history: History) -> float:
+    return math.sqrt(sum(steps / z / z for z, _, steps in history))
+
+
+def _is_full_batch(history: History) -> bool:
+    return all(rate == 1 or not steps for _, rate, steps in history)
+
+
+def _rough_bound(history: History, delta: float) -> Spent:
+    mu = _full_batch_mu(history)
     if not mu < 1e100:
         raise InputError("The noise is too small for any finite ε. Raise --sigma, or use --no-privacy.")
-    best = Spent(gaussian_epsilon(mu, delta), "gaussian")
-    if best.epsilon == 0 or all(q == 1 for _, q, _ in history):
-        return best
-    rdp = sum(_step_rdp(z, q) * steps for z, q, steps in history)
-    best = min(best, Spent(rdp_epsilon(np.asarray(rdp), delta), "rdp"))
-    prv = _prv_epsilon(history, delta, best.epsilon, rdp_epsilon(np.asarray(rdp), delta / 4000))
-    return best if prv is None else min(best, Spent(prv, "prv"))
+    # Sampling only adds privacy, so the full-batch figure always holds.
+    full_batch = Spent(gaussian_epsilon(mu, delta), "gaussian")
+    if full_batch.epsilon == 0 or _is_full_batch(history):
+        return full_batch
+    return min(full_batch, Spent(rdp_epsilon(total_rdp(coarsened(history, _ROUGH_STRETCHES)), delta), "rdp"))
 
 
-@lru_cache(maxsize=512)
-def _step_rdp(z: float, q: float) -> np.ndarray:
-    from opacus.accountants.analysis.rdp import compute_rdp
-
-    unsampled = ORDERS / (2 * z * z)
-    if not 0.01 <= z <= 1e4:  # Opacus's series overflows or cancels out here.
-        return unsampled
-    # Its series for fractional orders converges very slowly at large z, where they never give the least ε.
-    usable = (ORDERS % 1 == 0) | (z < 20)
-    rdp = unsampled.copy()
-    rdp[usable] = compute_rdp(q=q, noise_multiplier=z, steps=1, orders=ORDERS[usable].tolist())
-    return np.where(np.isfinite(rdp), np.maximum(rdp, 0), unsampled)
-
-
-def rdp_epsilon(rdp: np.ndarray, delta: float, orders: np.ndarray = ORDERS) -> float:
-    """Convert Rényi DP at several orders to ε (Balle et al. 2020)."""
-    epsilons = rdp + np.log1p(-1 / orders) - (math.log(delta) + np.log(orders)) / (orders - 1)
-    return max(0.0, float(epsilons.min()))
-
-
-def _prv_epsilon(history: History, delta: float, rough: float, reach: float) -> float | None:
-    """None where PRV does not apply: its grid would be too coarse to help, or δ is too small for it."""
-    from opacus.accountants import PRVAccountant
-
-    steps = sum(stretch[2] for stretch in history)
-    # PRV adds its error allowance to ε, and its grid grows as the allowance shrinks.
-    points_times_error = 2 * (reach + 3) * math.sqrt(steps * math.log(12_000 / delta) / 2)
-    error = max(0.004 * rough, min(0.005, 0.01 * rough), points_times_error / MAX_GRID)
-    if error > 0.2 * rough or reach > 600:  # Beyond that, exp(ε) overflows inside PRV.
+@lru_cache(maxsize=2)
+def _distribution(history: History, delta: float) -> LossDistribution | None:
+    rough = _rough_bound(history, delta).epsilon
+    if rough == 0 or _is_full_batch(history):
         return None
-    accountant = PRVAccountant()
-    accountant.history = list(history)
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            epsilon = float(accountant.get_epsilon(delta, eps_error=error))
-    except (ValueError, RuntimeError, OverflowError):
-        return None
-    return max(0.0, epsilon) if math.isfinite(epsilon) else None
+    return compose(coarsened(history, _STRETCHES), delta, rough)
 
 
 @lru_cache(maxsize=128)
@@ -99,38 +85,37 @@ def calibrate(target: float, sample_rate: float, steps: int, delta: float, befor
 
 def solve_noise(epsilon_of: Callable[[float], float], target: float, guess: float) -> float:
     """A noise multiplier whose ε is at most `target`, and close to it."""
-    z = _solve(lambda z: math.log(max(epsilon_of(z), 1e-12) / target), min(guess, NOISE_RANGE[1]))
-    if z is None:
+    from scipy import optimize
+
+    tried: dict[float, float] = {}
+
+    def excess(log_z: float) -> float:
+        """Positive with too little noise, and negative with too much. Zero ends the search."""
+        z = math.exp(log_z)
+        if z not in tried:
+            tried[z] = epsilon_of(z)
+        if (1 - _CLOSE_ENOUGH) * target <= tried[z] <= target:
+            return 0.0
+        return math.log(max(tried[z], 1e-12) / target) + _CLOSE_ENOUGH / 2
+
+    least, most = map(math.log, _NOISE_RANGE)
+    low = high = min(most, math.log(guess))
+    while excess(high) > 0 and high < most:
+        low, high = high, min(most, high + 0.4)
+    while excess(low) < 0 and low > least:
+        low, high = max(least, low - 0.2), low
+    if excess(low) > 0 > excess(high):
+        optimize.brentq(excess, low, high, xtol=1e-6)
+    # Only a multiplier whose own ε was seen to be within the target is ever returned.
+    enough = [z for z, epsilon in tried.items() if epsilon <= target]
+    if not enough:
         raise InputError(f"No amount of noise reaches ε = {target:g}. Raise --epsilon or --delta.")
-    return z
-
-
-def _solve(excess: Callable[[float], float], z: float) -> float | None:
-    """Find z with -0.005 <= excess(z) <= 0, where excess falls as z grows. Errs toward more noise."""
-    too_little: tuple[float, float] | None = None
-    enough: tuple[float, float] | None = None
-    for _ in range(40):
-        value = excess(z)
-        if -0.005 <= value <= 0 or (value < 0 and z <= NOISE_RANGE[0]):
-            return z
-        if value > 0 and z >= NOISE_RANGE[1]:
-            return None
-        point = (math.log(z), value + 0.002)
-        too_little, enough = (point, enough) if value > 0 else (too_little, point)
-        if too_little and enough:
-            if enough[0] - too_little[0] < 1e-6:
-                break
-            share = too_little[1] / (too_little[1] - enough[1])
-            log_z = too_little[0] + min(0.95, max(0.05, share)) * (enough[0] - too_little[0])
-        else:
-            log_z = point[0] + max(-0.5, min(1.5, point[1] * (1.0 if z > 1.5 else 0.5)))
-        z = min(NOISE_RANGE[1], max(NOISE_RANGE[0], math.exp(log_z)))
-    return math.exp(enough[0]) * (1 + 1e-9) if enough else None
+    return min(enough)
 
 
 def running_bound(history: History, delta: float) -> Callable[[int], float]:
     """A bound on ε after each step of the last stretch that is cheap enough for a progress bar."""
     final = spent(history, delta).epsilon
-    per_step = _step_rdp(*history[-1][:2])
-    before = sum(_step_rdp(z, q) * steps for z, q, steps in history[:-1])
+    z, rate, _ = history[-1]
+    before, per_step = total_rdp(coarsened(history[:-1], _ROUGH_STRETCHES)), total_rdp(((z, rate, 1),))
     return lambda step: min(final, rdp_epsilon(before + per_step * step, delta))

@@ -6,7 +6,7 @@ from typing import Any
 
 from dpaudit import notices
 from dpaudit.errors import InputError
-from dpaudit.privacy.accounting import History
+from dpaudit.privacy.history import History
 from dpaudit.privacy.ledger import ledger_of
 from dpaudit.privacy.statement import Privacy
 
@@ -29,6 +29,20 @@ def read_history(accountant: Any) -> History:
     except (TypeError, ValueError, OverflowError, KeyError):
         pass
     raise InputError("The accountant's history is damaged: it must list (noise multiplier, sample rate, steps).")
+
+
+def history_behind(extras: Mapping[str, Any], accountant: Any) -> History:
+    """The history of a model file: the one saved beside its weights, or the caller's `accountant`."""
+    saved, given = read_history(extras.get("privacy_accountant_state_dict")), read_history(accountant)
+    if saved and given and saved != given:
+        raise InputError("`accountant=` differs from the history in the model's file. Leave it out, or pass a module.")
+    return saved or given
+
+
+def refuse_accountant(accountant: Any) -> None:
+    """For a model that dpaudit trained, which has a ledger of its own."""
+    if accountant is not None:
+        raise InputError("dpaudit trained this model, and it carries its own ε. Leave out `accountant=`.")
 
 
 def foreign_privacy(

@@ -10,7 +10,8 @@ from pydantic import Field
 
 from dpaudit.errors import InputError
 from dpaudit.privacy import hidden_state
-from dpaudit.privacy.accounting import History, Spent, spent
+from dpaudit.privacy.accounting import Spent, spent
+from dpaudit.privacy.history import History
 from dpaudit.record import Record
 
 

@@ -5,11 +5,19 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from dpaudit.notices import Notice, caveat, distinct
-from dpaudit.privacy.accounting import History
+from dpaudit.privacy.history import History
 from dpaudit.privacy.ledger import Ledger, history_of, is_poisson, spent_by
 from dpaudit.record import Record
 
 _FIGURES = ("epsilon", "delta", "noise_multiplier", "max_grad_norm", "sample_rate", "steps", "accountant")
+
+
+class StagePrivacy(Record):
+    """One of several private trainings of the same weights."""
+
+    epsilon: float  # Of this stage alone.
+    borne: float  # With the earlier stages that may have seen the same people.
+    ledger: Ledger
 
 
 class Privacy(Record):
@@ -27,7 +35,9 @@ class Privacy(Record):
     unit: str = "record"
     neighbours: str | None = None
     batch_size: float | None = None
-    ledger: Ledger | None = None
+    user_column: str | None = None  # What says who a user is.
+    ledger: Ledger | None = None  # After several stages, the entries of whoever bears the most.
+    stages: list[StagePrivacy] | None = None
     history: History | None = None  # The ledger's Poisson entries, from which any accountant can recompute ε.
     reason: str | None = None
 
@@ -45,12 +55,15 @@ class Privacy(Record):
     @classmethod
     def from_ledger(cls, ledger: Ledger, delta: float, **description: Any) -> "Privacy":
         """The record of a training run. `description` tells readers about the run, and has no part in ε."""
-        epsilon, accountant = spent_by(ledger, delta)
-        steps = sum(entry.steps for entry in ledger)
-        privacy = cls.of(epsilon=epsilon, delta=delta, accountant=accountant, steps=steps, ledger=ledger, **description)
-        if is_poisson(ledger):
-            privacy = privacy.replace(history=history_of(ledger))
-        return privacy.with_caveats(caveat("one-run"))
+        privacy = cls.of(delta=delta, steps=sum(entry.steps for entry in ledger), **description)
+        return privacy.restated(ledger).with_caveats(caveat("one-run"))
+
+    def restated(self, ledger: Ledger) -> "Privacy":
+        """A copy whose ε is that of `ledger`."""
+        assert self.delta is not None
+        epsilon, accountant = spent_by(ledger, self.delta)
+        privacy = self.replace(epsilon=epsilon, accountant=accountant, ledger=ledger)
+        return privacy.replace(history=history_of(ledger)) if is_poisson(ledger) else privacy
 
     @classmethod
     def unknown(cls, reason: str) -> "Privacy":

@@ -20,8 +20,8 @@ from dpaudit.models.factory import is_factory
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.models.personal import PersonalHeads
 from dpaudit.models.probing import plain_copy, wrap_network
-from dpaudit.privacy.accounting import History
-from dpaudit.privacy.foreign import foreign_privacy, read_history
+from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
+from dpaudit.privacy.history import History
 from dpaudit.subject.spec import OpeningSpec
 from dpaudit.subject.subject import Subject
 from dpaudit.training.checkpoint import Stored, is_ours, restore
@@ -39,8 +39,9 @@ def open_subject(model: Any, spec: OpeningSpec, source: Source | None = None, ac
         raise InputError(f"The model must be a torch.nn.Module or a path; got {type(model).__name__}.")
     file = open_model_file(model, choice.trust)
     if is_ours(file):
+        refuse_accountant(accountant)
         return _stored_subject(model, restore(file, model, choice.arch, choice.trust), spec, source)
-    history = read_history(file.extras.get("privacy_accountant_state_dict"))
+    history = history_behind(file.extras, accountant)
     return _foreign_subject(model, foreign_network(file, model, choice.arch), spec, source, history)
 
 
@@ -60,6 +61,8 @@ def _stored_subject(name: str, stored: Stored, spec: OpeningSpec, source: Source
         dataset = reload(stored.provenance, model.spec.layout, spec.data, source)
     else:
         dataset = _data_for_release(name, model.spec.layout, spec.data, source)
+        if stored.privacy.unit == "user" and dataset.test.users is None:
+            notices.warn("users-not-named")
         model.spec = model.spec.replace(layout=dataset.layout)
     is_stated = choice.is_normalised or choice.outputs
     if is_stated and (choice.mean or [], choice.std or []) != (model.spec.mean, model.spec.std):
@@ -112,7 +115,7 @@ def _guess_classes(found: list[str], outputs: int, source: Source) -> list[str]:
     numbered = [str(index) for index in range(outputs)]
     if source.class_order:
         classes = list(source.class_order)
-    elif (Column.of(found).lookup(numbered) >= 0).all():
+    elif (Column.of(found).lookup(numbered, keep_case=True) >= 0).all():
         return numbered
     elif all(name.lstrip("+-").replace(".", "").isdigit() for name in found):
         classes = found

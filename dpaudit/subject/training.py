@@ -1,6 +1,7 @@
 """Training a new subject, and writing its files."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -37,18 +38,24 @@ def train_from(start: Start, asked: TrainingSpec, saving: SavingSpec | None = No
 
 
 def train_subject(
-    source: Source, data: DataSpec, asked: TrainingSpec, saving: SavingSpec, net: nn.Module | None = None
+    source: Source,
+    data: DataSpec,
+    asked: TrainingSpec,
+    saving: SavingSpec,
+    net: nn.Module | None = None,
+    accountant: Any = None,
 ) -> Trained:
     """Train a model, and write the files that `saving` names."""
-    start = starting_point(source, data, asked, net)
+    start = starting_point(source, data, asked, net, accountant)
     trained = train_from(start, asked, saving)
     subject = trained.subject
     stored = Stored(subject.model, subject.privacy, earlier=start.inherited.stages)
+    provenance = Provenance.of(start.dataset, data)
+    whole = replace(stored, recipe=subject.recipe, provenance=provenance, public_weights=subject.public_weights)
+    subject.model.stages = tuple(whole.stages())
     if saving.out:
         if saving.heads and subject.model.heads:
             subject.model.heads.save(saving.heads, subject.model.digest())
-        provenance = Provenance.of(start.dataset, data)
-        whole = replace(stored, recipe=subject.recipe, provenance=provenance, public_weights=subject.public_weights)
         save_checkpoint(saving.out, whole)
         resume_path(saving.out).unlink(missing_ok=True)
         subject.name = saving.out

@@ -1,8 +1,10 @@
 """dpaudit's two model files.
 
 A checkpoint is a dict that `torch.load(weights_only=True)` opens: `dpaudit` (a JSON header), `state_dict` and
-`train_hashes`, plus `earlier_hashes` and `start` after fine-tuning. It can tell whether a record was trained on,
-so it is as private as the data. A release is a safetensors file whose header holds only the architecture, the
+`train_hashes`, plus `owned_hashes` with users, and `earlier_hashes` and `start` after fine-tuning. It can tell
+whether a record was trained on, so it is as private as the data.
+
+A release is a safetensors file whose header holds only the architecture, the
 preprocessing, and the privacy of this and any earlier training.
 """
 
@@ -16,6 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from dpaudit import notices
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.provenance import Provenance
 from dpaudit.errors import InputError
@@ -28,7 +31,7 @@ from dpaudit.privacy.statement import Privacy
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.header import FORMAT_VERSION, EarlierStage, Header, Origin, read_header
 from dpaudit.training.recipe import Recipe
-from dpaudit.training.stages import Stage
+from dpaudit.training.stages import Stage, with_earlier_stages
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,15 @@ class Stored:
     def stages(self) -> list[Stage]:
         """Every training that these weights have been through."""
         privacy, source = self.privacy, self.provenance
-        if source is None and privacy.history is None and privacy.epsilon is not None:
-            raise InputError("This model's ε is not DP-SGD's, so further training cannot be added to it.")
         own = Stage(
-            ledger=privacy.ledger[-1:] if privacy.ledger and privacy.history else None,
+            ledger=privacy.stages[-1].ledger if privacy.stages else privacy.ledger if privacy.history else None,
             hashes=source.train_hashes if source else None,
             duplicate_rate=source.duplicate_rate if source else 0.0,
             unit=privacy.unit,
             caveats=tuple(privacy.notices),
+            user_column=privacy.user_column,
+            owned_hashes=source.owned_hashes if source else None,
+            composes=privacy.epsilon is None or privacy.history is not None,
         )
         return [*self.earlier, own]
 
@@ -64,7 +68,11 @@ def _weights(model: Classifier) -> dict[str, Tensor]:
 
 def _described(stage: Stage) -> EarlierStage:
     return EarlierStage(
-        ledger=stage.ledger, duplicate_rate=stage.duplicate_rate, unit=stage.unit, caveats=stage.caveats
+        ledger=stage.ledger,
+        duplicate_rate=stage.duplicate_rate,
+        unit=stage.unit,
+        caveats=stage.caveats,
+        user_column=stage.user_column,
     )
 
 
@@ -83,10 +91,13 @@ def save_checkpoint(path: str | Path, stored: Stored) -> None:
             options=source.spec,
             fingerprint=source.fingerprint,
             duplicate_rate=source.duplicate_rate,
+            group_digests=source.group_digests,
             folder=str(Path(path).absolute().parent),
         )
         header = header.replace(origin=origin)
         content["train_hashes"] = torch.tensor(source.train_hashes)
+        if source.owned_hashes is not None:
+            content["owned_hashes"] = torch.tensor(source.owned_hashes)
     if stored.earlier:
         content["earlier_hashes"] = [_as_tensor(stage.hashes) for stage in stored.earlier]
     if stored.public_weights is not None:
@@ -128,7 +139,29 @@ def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored
     all_hashes = file.extras.get("earlier_hashes") or [None] * len(header.earlier)
     for stage, hashes in zip(header.earlier, all_hashes, strict=True):
         earlier.append(Stage(hashes=None if hashes is None else hashes.numpy(), **stage.fields()))
-    return Stored(model.eval(), header.privacy, header.recipe, provenance, tuple(earlier), file.extras.get("start"))
+    privacy = _corrected(header, earlier, path) if header.format_version == 1 else header.privacy
+    stored = Stored(model.eval(), privacy, header.recipe, provenance, tuple(earlier), file.extras.get("start"))
+    model.stages = tuple(stored.stages())
+    return stored
+
+
+def _corrected(header: Header, earlier: list[Stage], path: str) -> Privacy:
+    """Version 1 stored too low an ε at a tiny δ, and after stages on other rows or other users."""
+    privacy = header.privacy
+    if privacy.ledger is None or privacy.epsilon is None or privacy.delta is None:
+        return privacy
+    stated, own = privacy.epsilon, privacy.ledger[-1:]
+    if privacy.delta < 1e-9:
+        privacy = privacy.restated(privacy.ledger)
+    privacy = with_earlier_stages(privacy, own, earlier)
+    if any(stage.ledger and stage.unit != privacy.unit for stage in earlier):
+        return Privacy.unknown("its stages were private for different units, so no one ε covers them")
+    if privacy.unit == "user" and privacy.stages:
+        privacy = privacy.with_caveats(notices.caveat("users-unchecked"))
+    if (privacy.epsilon or 0) <= stated:  # What the file states still holds.
+        return privacy.replace(epsilon=stated, accountant=header.privacy.accountant)
+    notices.warn("epsilon-corrected", file=path, stored=stated)
+    return privacy
 
 
 def _rebuilt(spec: ModelSpec, path: str, arch: str | None, trust: bool) -> Classifier:
@@ -147,5 +180,13 @@ def _provenance(origin: Origin, file: ModelFile, path: str) -> Provenance:
     hashes = file.extras.get("train_hashes")
     if not isinstance(hashes, Tensor) or hashes.dtype != torch.int64 or hashes.ndim != 1:
         raise InputError(f"{path} is damaged: its record of training rows is missing. Train it again.")
-    provenance = Provenance(origin.options, origin.fingerprint, hashes.numpy(), origin.duplicate_rate)
+    owned = file.extras.get("owned_hashes")
+    provenance = Provenance(
+        origin.options,
+        origin.fingerprint,
+        hashes.numpy(),
+        origin.duplicate_rate,
+        origin.group_digests,
+        owned.numpy() if isinstance(owned, Tensor) else None,
+    )
     return provenance.moved(origin.folder, Path(path).absolute().parent)

@@ -25,6 +25,7 @@ class Origin(Record):
     options: DataSpec
     fingerprint: str
     duplicate_rate: float = Field(ge=0, le=1)
+    group_digests: dict[str, str] = Field(default_factory=dict)
     folder: str  # Where the checkpoint was written, to find data that moves with it.
 
 
@@ -35,6 +36,7 @@ class EarlierStage(Record):
     duplicate_rate: float = Field(ge=0, le=1)
     unit: str
     caveats: tuple[Notice, ...]
+    user_column: str | None = None
 
 
 class Header(Record):
@@ -67,6 +69,8 @@ def _checked(header: Header) -> Header:
     layout = header.model.layout
     if len(layout.classes) < 2 or not KINDS[layout.kind].fits(layout):
         raise ValueError("the layout is not whole")
+    if header.privacy.delta is not None and not 0 < header.privacy.delta < 1:
+        raise ValueError("δ is not a probability")
     return header
 
 
@@ -94,6 +98,8 @@ def _from_version_1(raw: dict[str, Any]) -> dict[str, Any]:
     privacy["notices"] = [_coded(sentence) for sentence in privacy["caveats"]]
     if privacy.get("history"):
         privacy["ledger"] = ledger_of(privacy["history"])
+    if privacy.get("unit") == "user" and raw.get("origin"):
+        privacy["user_column"] = DataSpec.model_validate(raw["origin"]["options"]).user_column
     for stage in raw.get("earlier", []):
         stage["ledger"] = None if stage["history"] is None else ledger_of(stage["history"])
         stage["caveats"] = [_coded(sentence) for sentence in stage["caveats"]]

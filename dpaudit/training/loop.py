@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.devices import find_device, torch_seeded
 from dpaudit.training.engines.base import attach_gradient, trainable_parameters
 from dpaudit.training.engines.choice import ENGINES, choose_chunk, choose_engine, has_batch_norm
+from dpaudit.training.engines.guard import unwritten
 from dpaudit.training.freezing import Freezer
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.mechanisms.base import Workbench
@@ -40,12 +42,19 @@ class Loop:
         if not trainable_parameters(self.network):
             raise InputError("The model has no trainable weights. Check --arch.")
         self.freezer = Freezer(self.network, spec.recipe) if spec.recipe.freeze else None
-        self.engine_name, fitting_rows = self._choose_engine()
+        with self._guarded():
+            self.engine_name, fitting_rows = self._choose_engine()
         self.gradient = attach_gradient(self.network)
         self.noise_buffer = np.empty(len(self.gradient) if self.mechanism.noise else 0, np.float32)
         self.optimizer = Optimizer(trainable_parameters(self.network), self.gradient, spec.recipe)
         self.bench = self._workbench(fitting_rows)
         self.batches = self.mechanism.draw_batches(inputs, self.randomness)
+
+    def _guarded(self) -> AbstractContextManager[None]:
+        """Watch a network that dpaudit did not write: it can begin to write to itself at any step."""
+        model = self.spec.model
+        is_known = model.spec.is_builtin and model.spec.backbone is None
+        return nullcontext() if is_known or self.mechanism.noise is None else unwritten(model.net)
 
     def _choose_engine(self) -> tuple[str, int]:
         """The engine's name, and how many rows it can compute at once. This leaves the network in training mode."""
@@ -90,7 +99,8 @@ class Loop:
         """Take the steps that remain, and return the seconds that took. Observers are called after each step."""
         steps, status = self.spec.recipe.steps, self._status()
         if not self.spec.recipe.augment:
-            self.inputs.warm()
+            with self._guarded():
+                self.inputs.warm()
         start = time.perf_counter()
         try:
             with torch_seeded(self.randomness.torch_seed), progress.task(title, steps) as update:
@@ -130,7 +140,8 @@ class Loop:
     def sum_gradients(self, batch: Any) -> None:
         """Set `gradient` to the batch's clipped sum."""
         self.gradient.zero_()
-        self.mechanism.add_gradients(self.bench, batch)
+        with self._guarded():
+            self.mechanism.add_gradients(self.bench, batch)
 
     def _require_finite(self, step: int) -> None:
         if not self.optimizer.weights.abs().max() < 1e12:

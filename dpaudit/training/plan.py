@@ -16,7 +16,7 @@ from dpaudit.training.building import untrained_copy
 from dpaudit.training.mechanisms import MECHANISMS, Mechanism
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import Compute, PrivacyTarget, TrainingSpec
-from dpaudit.training.stages import Inheritance
+from dpaudit.training.stages import Inheritance, with_earlier_stages
 from dpaudit.training.start import Start
 
 
@@ -32,6 +32,7 @@ class FitSpec:
     inherited: Inheritance = field(default_factory=Inheritance)
     public_weights: Mapping[str, Tensor] | None = None  # The pre-trained weights that the model began with.
     caveats: tuple[Notice, ...] = ()  # Those of the data and the starting weights.
+    user_column: str | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -57,6 +58,8 @@ class FitSpec:
             unit=mechanism.unit,
             neighbours=mechanism.neighbours,
         )
+        privacy = with_earlier_stages(privacy, (mechanism.entry(),), self.inherited.stages)
+        privacy = privacy.with_known(user_column=self.user_column)
         privacy = privacy.with_caveats(*self.caveats, *mechanism.caveats())
         return privacy if self.seed is None else privacy.with_caveats(notices.caveat("seeded"))
 
@@ -87,7 +90,8 @@ def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     # A frozen body stays in the model, so there is nothing to remember.
     remembers = start.is_public and not model.spec.head_only
     public_weights = copy.deepcopy(model.net.state_dict()) if remembers else None
-    return FitSpec(model, rows, mechanism, asked.compute, asked.seed, start.inherited, public_weights, tuple(caveats))
+    spec = FitSpec(model, rows, mechanism, asked.compute, asked.seed, start.inherited, public_weights, tuple(caveats))
+    return replace(spec, user_column=start.dataset.user_column)
 
 
 def plan_fit(start: Start, asked: TrainingSpec) -> FitSpec:

@@ -1,14 +1,19 @@
-"""Earlier trainings of the same weights, and what they mean for ε."""
+"""Earlier trainings of the same weights, and what they mean for ε.
 
+A person bears the ε of every stage that saw them. The model's ε is the largest that anyone bears.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dpaudit.data.dataset import Dataset
-from dpaudit.data.overlap import beyond_chance
+from dpaudit.data.overlap import beyond_chance, duplicate_rate
 from dpaudit.errors import InputError
 from dpaudit.notices import Notice, caveat
-from dpaudit.privacy.ledger import Ledger
+from dpaudit.privacy.ledger import Ledger, spent_by
+from dpaudit.privacy.statement import Privacy, StagePrivacy
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,14 @@ class Stage:
     duplicate_rate: float = 0.0
     unit: str = "record"
     caveats: tuple[Notice, ...] = ()
+    user_column: str | None = None
+    owned_hashes: np.ndarray | None = None  # Of each row together with its user.
+    composes: bool = True  # A hidden-state ε does not.
+
+    @classmethod
+    def foreign(cls, privacy: Privacy) -> "Stage":
+        """Someone else's training, whose rows are unknown."""
+        return cls(privacy.ledger, None, caveats=tuple(privacy.notices))
 
 
 @dataclass(frozen=True)
@@ -36,37 +49,98 @@ class Inheritance:
         return sum(entry.steps for stage in self.stages for entry in stage.ledger or ())
 
 
-def inherit(stages: list[Stage], dataset: Dataset, unit: str, is_private: bool) -> Inheritance:
+def inherit(stages: Sequence[Stage], dataset: Dataset, unit: str, is_private: bool) -> Inheritance:
     """Every earlier stage that may have seen these rows adds to their ε."""
+    if not stages:
+        return Inheritance()
     train, test = dataset.train.hashes(), dataset.test.hashes()
-    spent: Ledger = ()
     caveats = [each for stage in stages for each in stage.caveats]
+    if any(_saw(stage, test) for stage in stages):
+        raise InputError("The --init model was trained on these test rows. Use its --split-seed and --test-fraction.")
+    if not is_private:
+        return Inheritance(tuple(stages), (), tuple(caveats))
     for stage in stages:
-        if _saw(stage, test):
-            raise InputError(
-                "The --init model was trained on these test rows. Use its --split-seed and --test-fraction."
-            )
-        if not is_private:
-            continue
-        shares_rows = stage.hashes is None or np.isin(train, stage.hashes).any()
-        # Other rows can still be the same users' rows.
-        if stage.ledger is not None and (shares_rows or unit == "user"):
-            if stage.unit != unit:
-                raise InputError(
-                    f"The --init model is private for each {stage.unit}, which cannot add to ε for each {unit}."
-                )
-            spent += stage.ledger
-        elif stage.ledger is not None:
-            caveats.append(caveat("disjoint-stages"))
-        elif stage.hashes is not None and (np.isin(train, stage.hashes).all() or _saw(stage, train)):
-            raise InputError(
-                "The --init model saw these training rows outside DP-SGD's accounting, so no ε would hold for them. "
-                "Start from a model trained on other, public data."
-            )
-        else:
+        if not stage.composes:
+            raise InputError("The --init model's ε is not DP-SGD's, so no ε would hold for both. Start from another.")
+        if stage.ledger is None:
+            _require_public(stage, train, test)
             caveats.append(caveat("public-start"))
-    return Inheritance(tuple(stages), spent, tuple(caveats))
+            continue
+        _require_same_unit(stage, unit, dataset, train)
+        if not _may_share_people(stage, train):
+            caveats.append(caveat("disjoint-stages"))
+    return Inheritance(tuple(stages), _spent_on(train, stages), tuple(caveats))
+
+
+def with_earlier_stages(privacy: Privacy, own: Ledger, earlier: Sequence[Stage]) -> Privacy:
+    """The privacy of all who are in the model, given that of the last stage's people. `own` is that stage alone."""
+    if privacy.ledger is None or privacy.delta is None or not any(stage.ledger for stage in earlier):
+        return privacy
+    delta = privacy.delta
+    # For each private stage: its own entries, and all that its people had borne by its end.
+    ledgers = [
+        (stage.ledger, (*_spent_on(stage.hashes, earlier[:position]), *stage.ledger))
+        for position, stage in enumerate(earlier)
+        if stage.ledger
+    ]
+    ledgers.append((own, privacy.ledger))
+    stages = [
+        StagePrivacy(ledger=alone, epsilon=spent_by(alone, delta).epsilon, borne=spent_by(borne, delta).epsilon)
+        for alone, borne in ledgers
+    ]
+    heaviest = max(range(len(stages)), key=lambda position: stages[position].borne)
+    return privacy.restated(ledgers[heaviest][1]).replace(stages=stages)
+
+
+def _spent_on(hashes: np.ndarray | None, stages: Sequence[Stage]) -> Ledger:
+    return tuple(entry for stage in stages if _may_share_people(stage, hashes) for entry in stage.ledger or ())
+
+
+def _may_share_people(stage: Stage, hashes: np.ndarray | None) -> bool:
+    # Other rows can still be the same users' rows.
+    if stage.hashes is None or hashes is None or stage.unit == "user":
+        return True
+    return bool(np.isin(hashes, stage.hashes).any())
 
 
 def _saw(stage: Stage, hashes: np.ndarray) -> bool:
     return stage.hashes is not None and beyond_chance(np.isin(hashes, stage.hashes), stage.duplicate_rate)
+
+
+def _require_public(stage: Stage, train: np.ndarray, test: np.ndarray) -> None:
+    """Either set can be a small part of the other, so the overlap is judged from both sides."""
+    if stage.hashes is None:
+        return
+    are_among_ours = np.isin(stage.hashes, train)
+    if (
+        _saw(stage, train)
+        or np.isin(train, stage.hashes).all()
+        or are_among_ours.all()
+        or beyond_chance(are_among_ours, duplicate_rate(test, train))
+    ):
+        raise InputError(
+            "The --init model saw these training rows outside DP-SGD's accounting, so no ε would hold for them. "
+            "Start from a model trained on other, public data."
+        )
+
+
+def _require_same_unit(stage: Stage, unit: str, dataset: Dataset, train: np.ndarray) -> None:
+    if stage.unit != unit:
+        raise InputError(f"The --init model is private for each {stage.unit}, which cannot add to ε for each {unit}.")
+    if unit != "user":
+        return
+    if stage.user_column is None:
+        raise InputError("The --init model does not say who its users were, so its ε cannot add. Use its checkpoint.")
+    if stage.user_column != dataset.user_column:
+        raise InputError(
+            f"The --init model is private for each {stage.user_column!r}, which cannot add to ε for each "
+            f"{dataset.user_column!r}: one of these can hold many of the other. Use the same --user in both stages."
+        )
+    if stage.hashes is None or stage.owned_hashes is None:
+        return
+    has_moved = np.isin(train, stage.hashes) & ~np.isin(dataset.train.owned_hashes(), stage.owned_hashes)
+    if beyond_chance(has_moved, stage.duplicate_rate):
+        raise InputError(
+            f"{has_moved.sum():,} rows belonged to another {dataset.user_column!r} when the --init model was trained, "
+            "so its ε is not for these users and cannot add. Use the same users in both stages."
+        )

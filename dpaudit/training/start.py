@@ -1,6 +1,7 @@
 """Where a run starts: its data, and a new model or the one that --init names."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import nn
 
@@ -14,7 +15,8 @@ from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, build_classifier
 from dpaudit.models.factory import is_factory
 from dpaudit.models.model_files import ModelFile, open_model_file
-from dpaudit.privacy.foreign import foreign_privacy, read_history
+from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
+from dpaudit.privacy.history import History
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.building import new_model
 from dpaudit.training.checkpoint import Stored, is_ours, restore
@@ -40,36 +42,49 @@ class Start:
         return self.model.spec.backbone is not None or (self.is_pretrained and not self.inherited.spent)
 
 
-def starting_point(source: Source, data: DataSpec, asked: TrainingSpec, net: nn.Module | None = None) -> Start:
-    """The start that `asked` describes. `net` is a network of the user's own, which is copied."""
+def starting_point(
+    source: Source, data: DataSpec, asked: TrainingSpec, net: nn.Module | None = None, accountant: Any = None
+) -> Start:
+    """The start that `asked` describes. `net` is a network of the user's own, which is copied.
+
+    `accountant` is Opacus's, and says how `net` or the --init model was trained.
+    """
     if net is not None and not isinstance(net, nn.Module):
         raise InputError("The model to train must be a torch.nn.Module. To go on from a file, pass it as `init=`.")
     if net is not None and (asked.model.init or asked.model.backbone or asked.model.arch):
         raise InputError("The module is the model to train, so leave out `init=`, `backbone=` and `arch=`.")
     if asked.model.init:
-        return _from_file(asked.model.init, source, data, asked)
+        return _from_file(asked.model.init, source, data, asked, accountant)
+    stages = list(net.stages) if isinstance(net, Classifier) else []
+    if stages:
+        refuse_accountant(accountant)
+    elif accountant is not None:
+        stages = [_foreign_stage(read_history(accountant), asked)]
     dataset = training_dataset(source, data)
-    return Start(dataset, new_model(dataset, asked, net))
+    inherited = inherit(stages, dataset, MECHANISMS[asked.mechanism].unit, asked.is_private)
+    return Start(dataset, new_model(dataset, asked, net), inherited)
 
 
-def _from_file(path: str, source: Source, data: DataSpec, asked: TrainingSpec) -> Start:
+def _foreign_stage(history: History, asked: TrainingSpec) -> Stage:
+    with notices.ignored():  # That δ is assumed means nothing here: the run has its own.
+        return Stage.foreign(foreign_privacy(history, asked.target.delta))
+
+
+def _from_file(path: str, source: Source, data: DataSpec, asked: TrainingSpec, accountant: Any) -> Start:
     mechanism = MECHANISMS[asked.mechanism]
     mechanism.check(asked)
     if asked.model.backbone or asked.model.initialisation:
         raise InputError("--init gives the first weights, so it cannot go with --backbone or --initialisation.")
     file = open_model_file(path, asked.model.trust)
     if is_ours(file):
+        refuse_accountant(accountant)
         stored = restore(file, path, asked.model.arch, asked.model.trust)
         dataset, model = _from_ours(stored, source, data, asked)
         stages = stored.stages()
     else:
         dataset = training_dataset(source, data)
         model = _from_foreign(file, path, dataset, asked)
-        with notices.ignored():
-            privacy = foreign_privacy(
-                read_history(file.extras.get("privacy_accountant_state_dict")), asked.target.delta
-            )
-        stages = [Stage(privacy.ledger, None, caveats=tuple(privacy.notices))]
+        stages = [_foreign_stage(history_behind(file.extras, accountant), asked)]
     return Start(dataset, model, inherit(stages, dataset, mechanism.unit, asked.is_private), is_pretrained=True)
 
 

@@ -29,7 +29,22 @@ def aliases():
 
 def nesting():
     Path("c.yaml").write_text("a: " + "[" * 100_000)
-    return "train --config c.yaml", "levels deep"
+    return "train --config c.yaml", "nest"
+
+
+def long_config():
+    Path("c.yaml").write_text("".join(f"key{i}: 1\n" for i in range(40_000)))
+    return "train --config c.yaml", "39,995 more problems"
+
+
+def wide_table():
+    rows = [[f"c{i}" for i in range(30_000)] + ["y"]] + [[f"{i}.5"] * 30_000 + [str(i % 2)] for i in range(20)]
+    Path("t.csv").write_text("\n".join(map(",".join, rows)))
+    return "train --data t.csv --label y", "the limit is 50,000"
+
+
+def attack_steps():
+    return "audit --attack-steps 1000000000", "for --attack-steps"
 
 
 def declared_array():
@@ -87,7 +102,10 @@ def capped():
 
 @pytest.mark.parametrize(
     "make",
-    [aliases, nesting, declared_array, declared_idx, declared_image, unpacked_size, categories, groups, architecture],
+    [
+        *(aliases, nesting, long_config, wide_table, attack_steps),
+        *(declared_array, declared_idx, declared_image, unpacked_size, categories, groups, architecture),
+    ],
 )
 def test_refused_within_the_caps(make):
     command, message = make()

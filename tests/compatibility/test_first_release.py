@@ -18,6 +18,10 @@ NOT_FIGURES = {"warnings", "caveats", "findings", "assumptions", "summary", "rea
 CORRECTED = {
     # The worst slice is now chosen as a sweep chooses it, and no longer by the top of its interval.
     ("compare-pretrain", "/json/results/pretrained_worst"),
+    # dp-accounting's bound is tighter than Opacus's PRV. tests/privacy holds it to both.
+    *(("--sigma", f"/json/privacy/{key}") for key in ("epsilon", "accountant")),
+    ("budget dpsgd", "/json/tradeoff/tpr"),
+    ("sweep", "/json/results/epsilon"),
 }
 
 
@@ -35,7 +39,9 @@ def differences(old, new, path=""):
 
 
 def test_flags():
-    assert differences(OFFERED["flags"], record.flags()) == []
+    # A flag that names one column is parsed as a list so that a repeat can be reported. The last still counts.
+    found = differences(OFFERED["flags"], record.flags())
+    assert [line for line in found if not line.endswith("'value' became 'repeats'")] == []
 
 
 def test_config_keys_and_their_defaults():
@@ -70,4 +76,6 @@ def test_figures_and_exit_codes(section, command):
     shutil.copytree(FIXTURES / "version-1", ".", dirs_exist_ok=True)
     corrected = tuple(path for words, path in CORRECTED if words in command)
     found = differences(OFFERED[section][command], record.run(command))
+    if "users.pt" in command or "--user " in command:  # Intervals now allow for rows that share a user.
+        found = [line for line in found if not line.partition(":")[0].endswith("ci")]
     assert [line for line in found if not line.startswith(corrected)] == []

@@ -29,6 +29,34 @@ def test_epsilon_is_a_tight_upper_bound_on_pld(history, delta):
     assert theirs - 1e-3 <= ours <= theirs + max(0.02, 0.02 * theirs)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("z", "q", "steps", "delta"), [(1, 0.01, 1000, 1e-5), (0.8, 0.05, 200, 1e-7), (2, 0.02, 500, 1e-9)]
+)
+def test_epsilon_agrees_with_opacus(z, q, steps, delta):
+    from opacus.accountants import PRVAccountant
+
+    theirs = PRVAccountant()
+    theirs.history = [(z, q, steps)]
+    upper = theirs.get_epsilon(delta, eps_error=0.01)
+    assert upper - 0.025 <= spent(((z, q, steps),), delta).epsilon <= upper + 1e-3
+
+
+# The true values come from composing under an exponential tilt, where rounding cannot hide the tail.
+@pytest.mark.parametrize(
+    ("z", "q", "steps", "delta", "truth"),
+    [(1, 0.001, 10_000, 1e-12, 1.1844), (1, 0.01, 100, 1e-14, 3.398), (2, 0.01, 10_000, 1e-12, 3.7591)],
+)
+def test_a_tiny_delta_is_never_understated(z, q, steps, delta, truth):
+    assert truth <= spent(((z, q, steps),), delta).epsilon <= 1.01 * truth
+
+
+def test_a_long_schedule_is_rounded_toward_less_noise():
+    history = tuple((1.5 * 0.9997**step, 0.05, 1) for step in range(1000))
+    rounded_up = [(history[start][0], 0.05, 200) for start in range(0, 1000, 200)]
+    assert pld_epsilon(rounded_up, 1e-5) < 7.14 < spent(history, 1e-5).epsilon < 7.23
+
+
 def test_full_batch_is_the_exact_gaussian():
     assert spent(((1, 1, 1),), 1e-5).epsilon == pytest.approx(4.37718, abs=1e-5)
 

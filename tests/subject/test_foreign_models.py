@@ -196,3 +196,22 @@ def test_a_model_gets_arrays_the_way_they_were_stored(shape):
     torch.manual_seed(0)
     net, x = nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), 4)), torch.randn(100, *shape)
     assert dpaudit.disparity(net, x, net(x).argmax(1)).overall.accuracy == 1
+
+
+def test_a_checkpoint_opens_without_the_schedule_that_only_its_script_defined(cli, monkeypatch):
+    def decay(epoch):
+        return 1 / (1 + epoch)
+
+    decay.__module__, decay.__qualname__ = __name__, "decay"
+    monkeypatch.setitem(globals(), "decay", decay)
+    content = {
+        "module_state_dict": nn.Linear(64, 10).state_dict(),
+        "privacy_accountant_state_dict": {"history": [(1.0, 0.01, 1000)]},
+        "noise_scheduler_state_dict": {"noise_lambda": decay},
+    }
+    torch.save(content, "m.pt")
+    monkeypatch.delitem(globals(), "decay")
+    Path("plain.py").write_text("from torch import nn\ndef net(): return nn.Linear(64, 10)\n")
+    command = "disparity m.pt --arch plain.py:net --data digits"
+    assert "--trust" in cli.error(command)
+    assert cli.json(f"{command} --trust")["privacy"]["epsilon"] == pytest.approx(1.828, abs=2e-3)

@@ -32,7 +32,7 @@ def positive_index(classes: list[str], positive: str | None) -> int | None:
     """The position of the positive class, if there is one."""
     if positive is None:
         return 1 if len(classes) == 2 else None
-    index = int(Column.of([positive]).lookup(classes)[0])
+    index = int(Column.of([positive]).match(classes)[0])
     if index < 0:
         raise InputError(f"--positive names {positive!r}, which is not a class. {suggest(positive, classes)}")
     return index

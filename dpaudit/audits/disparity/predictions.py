@@ -8,12 +8,13 @@ from dpaudit import notices
 from dpaudit.audits.disparity.measure import measure_disparity
 from dpaudit.audits.disparity.result import Baseline, DisparityResult
 from dpaudit.audits.disparity.spec import PredictionsSpec
-from dpaudit.data.column import MISSING, Column, concatenate, tidy
+from dpaudit.data.column import Column, concatenate, tidy
 from dpaudit.data.groups import read_groups
+from dpaudit.data.names import DASHES, MISSING
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_reader import read_table
-from dpaudit.data.table_source import labelled_rows, read_classes
+from dpaudit.data.table_source import MAX_CLASSES, labelled_rows, read_classes, read_users
 from dpaudit.errors import InputError, listing
 from dpaudit.evaluation.examples import Examples
 from dpaudit.privacy.statement import Privacy
@@ -27,27 +28,33 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
     asked = {"--prediction": spec.column}
     if spec.baseline_column:
         asked["--baseline-prediction"] = spec.baseline_column
-    wanted = [data.label, *asked.values(), *data.group, *data.bin]
+    wanted = [data.label, *asked.values(), *data.group, *data.bin, *([data.user] if data.user else [])]
     table = read_table(spec.path, data, wanted, only_wanted=True)
-    table, labels = labelled_rows(table, table.find(data.label, "--label"), data.keep_case)
+    given = table.columns[table.find(spec.column, "--prediction")].names if spec.threshold is None else ()
+    table, labels = labelled_rows(table, table.find(data.label, "--label"), data, given[:MAX_CLASSES])
     predicted = [_predicted(table, table.find(name, flag), labels, spec) for flag, name in asked.items()]
     classes = data.classes or _classes(labels, predicted, data.keep_case)
     label, prediction, *others = [_positions(column, classes, table, data) for column in (labels, *predicted)]
-    examples = Examples(classes, label, read_groups(table, data), prediction)
+    users = read_users(table.columns[table.find(data.user, "--user")], table.name, data) if data.user else None
+    examples = Examples(classes, label, read_groups(table, data), prediction, users=users)
     baseline = None
     if others:
         other = replace(examples, prediction=others[0])
         examples = examples.beside(other)
         baseline = Baseline(kind="predictions", accuracy=other.correct.mean())
+    disparity = measure_disparity(examples, spec.positive, baseline)
+    setup = {"predictions": table.name, "test rows": f"{len(table):,}"}
+    if spec.threshold is not None:
+        setup["positive class"] = f"{disparity.positive_class}, from a score of {spec.threshold:g}"
     return DisparityResult(
-        **measure_disparity(examples, spec.positive, baseline).fields(),
+        **disparity.fields(),
         privacy=Privacy.unknown("only the model's predictions were given"),
-        setup={"predictions": table.name, "test rows": f"{len(table):,}"},
+        setup=setup,
     )
 
 
 def _positions(column: Column, classes: list[str], table: Table, data: DataSpec) -> np.ndarray:
-    positions = column.lookup(classes, data.keep_case)
+    positions = column.match(classes, data.keep_case)
     if (positions < 0).any():
         raise InputError(f"{table.name} holds {listing(column.take(positions < 0).present())}, which --classes lacks.")
     return positions
@@ -59,7 +66,7 @@ def _predicted(table: Table, header: str, labels: Column, spec: PredictionsSpec)
         missing = column.lookup([MISSING]) == 0
     else:
         scores = table.numbers(header, "With --threshold, predictions must be scores.")
-        column = _thresholded(scores >= spec.threshold, labels, spec)
+        column = _thresholded(scores, header, labels, spec)
         missing = np.isnan(scores)
     if missing.any():
         raise InputError(
@@ -72,24 +79,35 @@ def _predicted(table: Table, header: str, labels: Column, spec: PredictionsSpec)
 def _named_classes(table: Table, header: str, labels: Column, keep_case: bool) -> Column:
     values, is_text = table.parse(header)
     has_fractions = not is_text.any() and (np.nan_to_num(values, posinf=0, neginf=0) % 1).any()
-    if has_fractions and len(labels.names) == 2 and (table.columns[header].lookup(labels.names) < 0).any():
+    if has_fractions and len(labels.names) == 2 and (table.columns[header].match(labels.names) < 0).any():
         raise InputError(f"Column {header!r} holds scores, not classes. Pass --threshold 0.5, or your own.")
-    return read_classes(table, header, keep_case)
+    return read_classes(table, header, keep_case, dash_is_class=bool(DASHES & set(labels.names)))
 
 
-def _thresholded(is_positive: np.ndarray, labels: Column, spec: PredictionsSpec) -> Column:
+def _thresholded(scores: np.ndarray, header: str, labels: Column, spec: PredictionsSpec) -> Column:
     classes = spec.data.classes or list(labels.names)
-    positive = Column.of([spec.positive or classes[-1]]).lookup(classes)[0]
+    positive = Column.of([spec.positive or classes[-1]]).match(classes)[0]
     if len(classes) != 2 or positive < 0:
         raise InputError(f"--threshold needs two classes, one of them --positive; there are {listing(classes)}.")
-    return Column(np.where(is_positive, positive, 1 - positive), tuple(classes))
+    is_positive = labels.match(classes, spec.data.keep_case) == positive
+    if _run_against(scores, is_positive):
+        notices.warn("scores-run-against", column=header, positive=classes[positive], other=classes[1 - positive])
+    return Column(np.where(scores >= (spec.threshold or 0), positive, 1 - positive), tuple(classes))
+
+
+def _run_against(scores: np.ndarray, is_positive: np.ndarray) -> bool:
+    """Whether a negative row outscores a positive one more often than not."""
+    positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
+    below = np.searchsorted(negatives, positives, "left").sum()
+    above = (len(negatives) - np.searchsorted(negatives, positives, "right")).sum()
+    return bool(above > below)
 
 
 def _classes(labels: Column, predicted: list[Column], keep_case: bool) -> list[str]:
     """The labels' classes, and then any that are only ever predicted."""
     strangers = []
     for column in predicted:
-        is_unknown = column.lookup(labels.names, keep_case) < 0
+        is_unknown = column.match(labels.names, keep_case) < 0
         if is_unknown.all():
             raise InputError(
                 f"The predictions ({listing(column.names, 3)}) share no value with the labels "

@@ -1,11 +1,12 @@
 """Estimating the norm of a slice's feature from its records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
+from dpaudit.data.column import Column
 from dpaudit.record import Interval
 from dpaudit.stats import TAIL
 
@@ -21,10 +22,27 @@ class Summary:
     mean: np.ndarray
     bias: float  # trace(Σ) / n: what sampling noise adds to any squared distance from `mean`.
     sample: np.ndarray  # Row indices.
+    draws: Vectors  # The independent vectors whose mean it is: rows, or users.
+    drawn: np.ndarray  # A sample of their indices.
 
 
-def summarise(vectors: Vectors, rows: np.ndarray) -> Summary:
-    """Needs two or more rows."""
+def summarise(vectors: Vectors, rows: np.ndarray, users: np.ndarray | None = None) -> Summary:
+    """Needs two or more rows, and as many users. `users` has an entry for every row of the data."""
+    by_rows = _summary(vectors, rows)
+    if users is None:
+        return by_rows
+    _, owner = np.unique(users[rows], return_inverse=True)
+    owned = Column(owner, ("",) * (owner.max() + 1)).members()
+    mean, weight = by_rows.mean.astype(np.float32), len(owned) / len(rows)
+
+    def of_users(indices: np.ndarray) -> np.ndarray:
+        # The mean of these is the rows' mean, and their spread gives its variance.
+        return np.stack([mean + weight * (vectors(rows[owned[index]]) - mean).sum(0) for index in indices])
+
+    return replace(_summary(of_users, np.arange(len(owned))), sample=by_rows.sample)
+
+
+def _summary(vectors: Vectors, rows: np.ndarray) -> Summary:
     n, shift = len(rows), vectors(rows[:1])[0]
     total, squares = np.zeros(len(shift)), 0.0
     for start in range(0, n, 1024):
@@ -32,10 +50,11 @@ def summarise(vectors: Vectors, rows: np.ndarray) -> Summary:
         total += centred.sum(0, dtype=float)
         squares += float(np.einsum("ij,ij->i", centred, centred).sum(dtype=float))
     trace = max(0.0, squares - float(total @ total) / n) / (n - 1)
-    return Summary(n, shift + total / n, trace / n, rows[np.unique(np.linspace(0, n - 1, SAMPLE).astype(int))])
+    sample = rows[np.unique(np.linspace(0, n - 1, SAMPLE).astype(int))]
+    return Summary(n, shift + total / n, trace / n, sample, vectors, sample)
 
 
-def distance(vectors: Vectors, own: Summary, other: Summary | None) -> tuple[float, Interval]:
+def distance(own: Summary, other: Summary | None) -> tuple[float, Interval]:
     """How far the slice's true mean is from another's, or from zero, with a 95% interval.
 
     A sample mean lies further from anything than the true mean does, which would flatter small slices.
@@ -45,7 +64,7 @@ def distance(vectors: Vectors, own: Summary, other: Summary | None) -> tuple[flo
     squared = difference @ difference - sum(side.bias for side in sides)
     linear = quadratic = 0.0
     for side in sides:
-        centred = vectors(side.sample) - side.mean.astype(np.float32)
+        centred = side.draws(side.drawn) - side.mean.astype(np.float32)
         linear += 4 * np.var(centred @ difference.astype(np.float32), ddof=1, dtype=float) / side.n
         # The product of two independent rows has the variance trace(Σ²).
         products = np.einsum("ij,ij->i", centred[1:], centred[:-1]).astype(float)

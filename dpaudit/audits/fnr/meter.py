@@ -40,7 +40,10 @@ class Meter:
         self.has_known_features = kind_of(self.layout).has_known_features
         self.partitions = Partitions.of(self.rows.y, self.layout.classes, self.rows.groups, cross=False)
         members = enumerate(self.partitions.classes.members())
-        self.classes = {label: summarise(self._vectors, rows) for label, rows in members if len(rows) > 1}
+        self.users = None if self.rows.users is None else self.rows.users.codes
+        self.classes = {
+            label: summarise(self._vectors, rows, self.users) for label, rows in members if self._has_two(rows)
+        }
         self.rivals = None if self.has_known_features else Rivals(self.classes)
         # Planted features keep the paper's own clip factor, C over the input's norm.
         measured = gradient_lengths(inputs) if noise.multiplier and not self.has_known_features else None
@@ -64,6 +67,9 @@ class Meter:
                 update(len(found), "")
         return found
 
+    def _has_two(self, rows: np.ndarray) -> bool:
+        return len(rows if self.users is None else np.unique(self.users[rows])) > 1
+
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
         x = self.inputs.get(rows)[0].float()
         if self.has_known_features:  # A record's patches come in random order, but their sum is feature plus noise.
@@ -71,12 +77,12 @@ class Meter:
         return x.reshape(len(x), -1).cpu().numpy()
 
     def _figures(self, rows: np.ndarray, is_cell: bool) -> dict[str, Any]:
-        if len(rows) < 2 or (self.rivals and len(self.classes) < 2):
-            return {"reason": "too few training rows to estimate a feature"}
+        if not self._has_two(rows) or (self.rivals and len(self.classes) < 2):
+            return {"reason": f"too few training {'rows' if self.users is None else 'users'} to estimate a feature"}
         label = self.rows.y[rows[0]]
-        own = summarise(self._vectors, rows) if is_cell else self.classes[label]
+        own = summarise(self._vectors, rows, self.users) if is_cell else self.classes[label]
         rival = self.rivals.nearest(own, label) if self.rivals else None
-        norm, (low, high) = distance(self._vectors, own, rival)
+        norm, (low, high) = distance(own, rival)
         factor = clip_factor(self.lengths(own.sample), self.noise.clip)
         figures = {"feature_norm": norm, "clip_factor": factor}
         sigma_n = self.noise.sigma_n

@@ -26,7 +26,8 @@ def measure_membership(subject: Subject, spec: MembershipSpec) -> Membership:
     confidences = _confidences(subject, roles, scored, names, spec)
     judged = scored.take(np.arange(2 * len(roles.members)))
     partitions = Partitions.of(judged.y, subject.dataset.layout.classes, judged.groups, cross=False)
-    attacks = [_judge(name, ATTACKS[name](confidences)[: len(judged)], partitions) for name in names]
+    users = _users_of(subject.dataset, roles)
+    attacks = [_judge(name, ATTACKS[name](confidences)[: len(judged)], partitions, users) for name in names]
     references = 0 if names == ["P"] else spec.references
     return Membership(references=references, population=len(roles.population), attacks=attacks)
 
@@ -48,6 +49,13 @@ def _scored_rows(dataset: Dataset, roles: Roles) -> Rows:
     return Rows(np.concatenate([inside.x, outside.x]), np.concatenate([inside.y, outside.y]), groups)
 
 
+def _users_of(dataset: Dataset, roles: Roles) -> np.ndarray | None:
+    """The user of each member, and then of each non-member."""
+    if dataset.train.users is None or dataset.test.users is None:
+        return None
+    return np.concatenate([dataset.train.users.codes[roles.members], dataset.test.users.codes[roles.non_members]])
+
+
 def _confidences(subject: Subject, roles: Roles, scored: Rows, names: list[str], spec: MembershipSpec) -> Confidences:
     rest = subject.dataset.train.take(roles.rest)
     references = distilled = np.empty((0, len(scored)))
@@ -64,14 +72,16 @@ def _confidences(subject: Subject, roles: Roles, scored: Rows, names: list[str],
     )
 
 
-def _judge(name: str, scores: np.ndarray, partitions: Partitions) -> MembershipAttack:
+def _judge(name: str, scores: np.ndarray, partitions: Partitions, users: np.ndarray | None) -> MembershipAttack:
     """The first half of `scores` belongs to members."""
     members = len(scores) // 2
 
     def sliced(partition: Partition) -> list[Separation]:
         found = []
         for key, rows in zip(partition.keys, partition.members(), strict=True):
-            found.append(separation(scores[rows[rows < members]], scores[rows[rows >= members]]).replace(**key))
+            inside, outside = rows[rows < members], rows[rows >= members]
+            owners = (None, None) if users is None else (users[inside], users[outside])
+            found.append(separation(scores[inside], scores[outside], owners).replace(**key))
         return found
 
     return MembershipAttack(

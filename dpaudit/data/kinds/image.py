@@ -7,9 +7,10 @@ import numpy as np
 from dpaudit import notices
 from dpaudit.data import transforms
 from dpaudit.data.dataset import Layout, Part
-from dpaudit.data.kinds.array import ArrayKind
+from dpaudit.data.kinds.array import SLACK, ArrayKind
 from dpaudit.data.kinds.base import Fitting, Shift
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.units import extremes, refuse_if_few
 from dpaudit.errors import InputError
 from dpaudit.notices import Notice
 
@@ -27,8 +28,10 @@ class ImageKind(ArrayKind):
     def fit_layout(self, fitting: Fitting) -> tuple[Layout, list[Notice]]:
         x = fitting.train.array
         if x.dtype != np.uint8:
+            if fitting.spec.bounds is None and not fitting.for_foreign_model:
+                _check_guess([x, fitting.test.array])
             return super().fit_layout(fitting)
-        if fitting.spec.bounds not in (None, (0, 1)):
+        if fitting.spec.bounds not in (None, (0, 1), fitting.source.deep_range):
             raise InputError("8-bit images are always read as values from 0 to 1. Leave out --bounds.")
         return Layout(kind=self.name, shape=x.shape[1:], classes=fitting.classes, bounds=(0.0, 1.0)), []
 
@@ -71,3 +74,10 @@ class ImageKind(ArrayKind):
         if shift.kind == "padding" and shift.amount % 1 == 0 and 0 < shift.amount <= 256:
             return transforms.shrink_into_border(x, int(shift.amount))
         return super().shifted(x, layout, shift, spec)
+
+
+def _check_guess(splits: list[np.ndarray]) -> None:
+    lows, highs = extremes([x for x in splits if x.dtype != np.uint8])
+    refuse_if_few((lows < -SLACK) | (highs > 1 + SLACK), "a pixel outside 0 to 1")
+    if np.median(highs) > 16 and np.median(lows) >= 0:
+        refuse_if_few((lows < 0) | (highs > 255), "a pixel outside 0 to 255")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice
 from dpaudit.evaluation.worst import worst_first
-from dpaudit.privacy.statement import Privacy
+from dpaudit.privacy.statement import Privacy, StagePrivacy
 from dpaudit.report.blocks import (
     Block,
     Bullets,
@@ -27,6 +27,13 @@ _VERDICTS = {
 }
 
 
+def _stage_text(position: int, stage: StagePrivacy) -> str:
+    text = f"Stage {position}: ε = {rounded_up(stage.epsilon)}"
+    if stage.borne == stage.epsilon:
+        return f"{text}."
+    return f"{text} alone, and {rounded_up(stage.borne)} with the earlier stages that may have seen the same people."
+
+
 def privacy_blocks(privacy: Privacy) -> list[Block]:
     """ε with its settings and caveats, or why there is none."""
     if privacy.epsilon is None:
@@ -39,14 +46,16 @@ def privacy_blocks(privacy: Privacy) -> list[Block]:
         "steps": privacy.steps,
     }
     neighbours = f" (neighbours {privacy.neighbours})" if (privacy.neighbours or "").startswith("replace") else ""
+    column = f" ({privacy.user_column})" if privacy.user_column else ""
     known = [f"{name} {number(value)}" for name, value in details.items() if value is not None]
     return [
         Heading("Privacy"),
         Text(
-            f"ε = {rounded_up(privacy.epsilon)} at δ = {privacy.delta:g}, for each {privacy.unit}{neighbours}.",
+            f"ε = {rounded_up(privacy.epsilon)} at δ = {privacy.delta:g}, for each {privacy.unit}{column}{neighbours}.",
             "strong",
         ),
         Text(f"({', '.join([*known, f'accountant {privacy.accountant}'])})", "quiet"),
+        *(Text(_stage_text(position, stage)) for position, stage in enumerate(privacy.stages or (), 1)),
         Bullets(privacy.caveats, "quiet"),
     ]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from dpaudit import stats
 from dpaudit.evaluation.examples import Examples
-from dpaudit.evaluation.partitions import partitions_of
+from dpaudit.evaluation.metrics import Metric, estimate
+from dpaudit.evaluation.partitions import Partition, partitions_of
 from dpaudit.evaluation.slices import Slice, breakdown, overall
 from dpaudit.evaluation.worst import large_enough, worst_slice
 from dpaudit.privacy.statement import Privacy
@@ -30,8 +31,9 @@ def compare(shift: float, scratch: list[ArmRun], pretrained: list[ArmRun]) -> At
     pairs = zip(pretrained, scratch, strict=True)
     gains = np.array([ours.examples.correct.astype(int) - theirs.examples.correct for ours, theirs in pairs])
     by_row = gains.mean(0)
-    low, high = stats.paired_limits(by_row.clip(min=0).sum(), (-by_row).clip(min=0).sum(), len(by_row))
-    ci = stats.widen_for_seeds((float(low), float(high)), gains.mean(1), least=-1)
+    gain = Metric(by_row, "difference", users=scratch[0].examples.users)
+    low, high = estimate(gain, Partition.whole(len(by_row))).limits()
+    ci = stats.widen_for_seeds((float(low[0]), float(high[0])), gains.mean(1), least=-1)
     return AtShift(
         shift=shift,
         scratch=_mean([overall(run.examples) for run in scratch]),
@@ -54,7 +56,8 @@ def _verdict(gain: Interval) -> Literal["helps", "hurts", "unclear"]:
 
 def _mean(by_seed: list[Slice]) -> Slice:
     first, accuracies = by_seed[0], [each.accuracy or 0.0 for each in by_seed]
-    low, high = stats.proportion_limits(np.mean(accuracies) * first.n, first.n)
+    n = min(each.evidence[1] for each in by_seed)
+    low, high = stats.proportion_limits(np.mean(accuracies) * n, n)
     return first.replace(
         accuracy=float(np.mean(accuracies)),
         ci=stats.widen_for_seeds((float(low), float(high)), accuracies, least=0),

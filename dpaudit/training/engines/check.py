@@ -16,6 +16,7 @@ from dpaudit.training.engines.base import (
     summed_loss,
     trainable_parameters,
 )
+from dpaudit.training.engines.guard import Snapshot
 
 
 class _NoDropout(TorchFunctionMode):
@@ -49,10 +50,6 @@ def verify(make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tens
         raise Unsupported(f"it fails with {type(error).__name__}: {brief(error)}") from None
 
 
-def _state(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*model.named_parameters(), *model.named_buffers()]
-
-
 def _compare(
     make_engine: Callable[[nn.Module], Engine],
     model: nn.Module,
@@ -65,16 +62,17 @@ def _compare(
     generator = torch.Generator().manual_seed(0)
     for parameter in trainable_parameters(model):  # Weights that start at zero would hide the layers before them.
         parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter)
-    before = {name: tensor.detach().clone() for name, tensor in _state(model)}
+    snapshot = Snapshot(model)
     factors = torch.linspace(0.3, 1.0, len(x)).to(x)
     with _NoDropout():
         expected = one_example_gradients(model, x, y)
         attach_gradient(model)
         engine = make_engine(model)
         norms = engine.add(x.clone(), y, lambda norms: factors)
-    for name, tensor in _state(model):
-        if name not in before or not torch.equal(tensor, before[name]):
-            raise Unsupported(f"{name.removeprefix('0.')!r} learns from the data without noise")
+    if name := snapshot.written():
+        raise Unsupported(
+            f"its forward pass writes to {name.removeprefix('0.')!r}, which learns from the data without noise"
+        )
     true_norms = torch.stack([gradient.reshape(len(x), -1).norm(dim=1) for gradient in expected]).norm(dim=0)
     slack = tolerance * true_norms.max()
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
