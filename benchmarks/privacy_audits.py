@@ -86,7 +86,7 @@ def _best(name, candidates, run):
 
 def hidden_state(data):
     """The same algorithm and neighbours twice, with the noise that each accounting needs for ε."""
-    base = {"data": data, "label": "Salary", "hidden_state": True}
+    base = {"data": data, "label": "Salary", "hidden_state": True, "preprocessing": "data"}
 
     def run(options):
         return dpaudit.train(**base, **options).overall.accuracy

@@ -100,6 +100,7 @@ def backbone(data):
 
 def adult(data):
     base = build_settings({"data": data, "label": "Salary", "group": "sex", "epsilon": 1, "average": 0.99})
+    base = base.replace(preprocessing="data")  # The MLP, whose small clip norm is what these remedies are for.
     dataset = load_dataset(base)
     twin = scores(dataset, base.replace(no_privacy=True, epsilon=None), [0])[0]
 

@@ -2,12 +2,15 @@
 
 import json
 import logging
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 from dpaudit import notices
 from dpaudit.errors import InputError
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # What it would log is raised here as an error.
+# Control characters could drive a terminal, and direction marks could disguise a name.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class Decoded(NamedTuple):
@@ -55,3 +58,16 @@ def _as_detected(content: bytes, name: str, likely: str) -> Decoded:
     if is_guess:
         notices.warn("encoding-guessed", file=name, encoding=encoding.title())
     return Decoded(found.unicode_markup, is_guess)
+
+
+def printable(text: str) -> str:
+    """The text with its control characters escaped."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def inert(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless it begins with a quote."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    if is_formula and not re.fullmatch(r"[+-]?[\d.]+", value):
+        value = "'" + value
+    return printable(value) if isinstance(value, str) else value

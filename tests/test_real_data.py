@@ -2,6 +2,7 @@
 
 import tarfile
 
+import numpy as np
 import pytest
 
 
@@ -19,7 +20,9 @@ def test_adult_at_epsilon_1_with_defaults(cli, real_data):
     assert result["disparity"]["overall"]["accuracy"] >= 0.84
     assert 0.99 <= result["privacy"]["epsilon"] <= 1
     assert [each["class"] for each in result["disparity"]["by_class"]] == ["<=50K", ">50K"]
-    assert ">50K" in result["findings"][0]
+    overall = result["disparity"]["overall"]
+    assert (overall["auc"] > 0.9, overall["loss"] < 0.34, overall["calibration_error"] < 0.035) == (True, True, True)
+    assert np.ptp([each["privacy_cost"] for each in result["disparity"]["by_cell"][:4]]) < 0.06
     assert [each["shift"] for each in cli.json(f"compare-pretrain {data} --steps 20 --seeds 2")["results"]] == [0]
 
 

@@ -9,11 +9,13 @@ from torch.nn import Module
 from dpaudit.api.files import load_model, write_report
 from dpaudit.errors import InputError
 from dpaudit.audits.canary.result import CanaryResult
+from dpaudit.audits.card.result import CardResult
 from dpaudit.audits.disparity.result import DisparityResult
 from dpaudit.audits.exposure.result import ExposureResult
 from dpaudit.audits.fnr.result import FnrResult
 from dpaudit.audits.full.result import AuditResult
 from dpaudit.audits.membership.result import MembershipResult
+from dpaudit.audits.predict.result import PredictResult
 from dpaudit.audits.robustness.result import AttackResult
 from dpaudit.audits.train.result import TrainResult
 from dpaudit.budgets.result import BudgetResult
@@ -29,12 +31,14 @@ __all__ = [
     "audit",
     "budget",
     "canary",
+    "card",
     "compare_pretrain",
     "disparity",
     "exposure",
     "fnr",
     "load_model",
     "membership",
+    "predict",
     "sweep",
     "train",
     "write_report",
@@ -88,6 +92,7 @@ def train(
     no_privacy: bool | None = None,
     delta: _Number | None = None,
     clip: _Number | None = None,
+    preprocessing: Literal["private", "data"] | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -159,6 +164,8 @@ def disparity(
     predictions: _Text | None = None,
     prediction: _Text | None = None,
     baseline_prediction: _Text | None = None,
+    score: _Text | None = None,
+    baseline_score: _Text | None = None,
     threshold: _Number | None = None,
     data: _Text | None = None,
     test_data: _Text | None = None,
@@ -257,6 +264,7 @@ def fnr(
     no_privacy: bool | None = None,
     delta: _Number | None = None,
     clip: _Number | None = None,
+    preprocessing: Literal["private", "data"] | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -420,6 +428,7 @@ def compare_pretrain(
     no_privacy: bool | None = None,
     delta: _Number | None = None,
     clip: _Number | None = None,
+    preprocessing: Literal["private", "data"] | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -516,6 +525,7 @@ def audit(
     no_privacy: bool | None = None,
     delta: _Number | None = None,
     clip: _Number | None = None,
+    preprocessing: Literal["private", "data"] | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -577,6 +587,50 @@ def audit(
 
     Without a model, one is trained first, and `x` and `y` are its training rows unless `train=` gives those."""
 
+def predict(
+    model: Module | str | PathLike[str],
+    x: Any = None,
+    *,
+    config: str | PathLike[str] | None = None,
+    data: _Text | None = None,
+    out: _Text | None = None,
+    columns: _Text | Sequence[_Text] | None = None,
+    separator: _Text | None = None,
+    decimal: Literal[".", ","] | None = None,
+    encoding: _Text | None = None,
+    sheet: _Text | None = None,
+    keep_case: bool | None = None,
+    user: _Text | None = None,
+    heads: _Text | None = None,
+    channels: Literal["first", "last"] | None = None,
+    bounds: _Number | Sequence[_Number] | None = None,
+    pad: int | None = None,
+    pad_with: Literal["zeros", "noise"] | None = None,
+    arch: _Text | None = None,
+    trust: bool | None = None,
+    seed: int | None = None,
+    device: _Text | None = None,
+    json: bool | None = None,
+    report: _Text | Sequence[_Text] | None = None,
+    quiet: bool | None = None,
+) -> PredictResult:
+    """Score `x`, a DataFrame or an array, with the checkpoint or release at the path `model`."""
+
+def card(
+    model: Module | str | PathLike[str],
+    config: str | PathLike[str] | None = None,
+    *,
+    policy: _Text | None = None,
+    point_estimates: bool | None = None,
+    max_epsilon: _Number | None = None,
+    seed: int | None = None,
+    device: _Text | None = None,
+    json: bool | None = None,
+    report: _Text | Sequence[_Text] | None = None,
+    quiet: bool | None = None,
+) -> CardResult:
+    """The privacy statement of the checkpoint or release at the path `model`."""
+
 def sweep(
     config: str | PathLike[str] | None = None,
     *,
@@ -625,6 +679,7 @@ def sweep(
     no_privacy: bool | None = None,
     delta: _Number | None = None,
     clip: _Number | None = None,
+    preprocessing: Literal["private", "data"] | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -793,6 +848,7 @@ def canary(
     no_privacy: bool | None = None,
     delta: _Number | None = None,
     clip: _Number | None = None,
+    preprocessing: Literal["private", "data"] | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,

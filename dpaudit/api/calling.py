@@ -44,6 +44,8 @@ def run_and_report(command: Command, request: Request) -> Result:
 
 
 def _with_rows(command: Command, request: Request, own: dict[str, Any]) -> Request:
+    if not command.has_labelled_rows:
+        return replace(request, records=own.get("x"))
     if not own.keys() & {"x", "y", "groups", "train", "test"}:
         return request
     if "x" not in own or "y" not in own:

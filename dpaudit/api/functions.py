@@ -17,7 +17,10 @@ def positional_parameters(command: Command) -> list[Parameter]:
         required.append("model")
     elif command.takes_model:
         optional.append("model")
-    optional += ["x", "y"] if command.rows else ["config"]
+    if command.rows:
+        optional += ["x", "y"] if command.has_labelled_rows else ["x"]
+    else:
+        optional.append("config")
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in required]
     return parameters + [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in optional]
 
@@ -26,6 +29,8 @@ def python_keywords(command: Command) -> list[str]:
     """The function's keywords that are not options."""
     if command.rows is None:
         return []
+    if not command.has_labelled_rows:
+        return ["config"]
     other_rows = {"training": ["test"], "test": ["train"], "either": ["train", "test"]}[command.rows]
     return ["groups", *other_rows, *(["accountant"] if command.takes_model else []), "config"]
 

@@ -71,7 +71,10 @@ def _run(command: Command, argument: str | None, config: str | None, flags: dict
     if not settings.quiet:
         for warning in result.warnings:
             say("Warning", warning)
-    write_result(render_json(result) if settings.as_json else render_text(result))
+    if settings.as_json:
+        write_result(render_json(result))
+    else:
+        write_result((command.printed and command.printed(result)) or render_text(result))
     return result.exit_code
 
 

@@ -4,6 +4,7 @@ from dpaudit.commands.registry import COMMANDS
 from dpaudit.config import PANELS
 from dpaudit.config.described import describe_option
 from dpaudit.gate.rules import RULES
+from dpaudit.notices.caveats import CAVEATS
 
 _INTRODUCTION = """\
 # Command and config reference
@@ -69,4 +70,14 @@ def _takers(option: str) -> str:
 
 def _rules() -> list[str]:
     lines = ["", "## Policy rules", "", "| Rule | The figure that it limits |", "|---|---|"]
-    return lines + [_row(f"`{name}`", rule.help) for name, rule in RULES.items()]
+    lines += [_row(f"`{name}`", rule.help) for name, rule in RULES.items()]
+    lines += [
+        "",
+        "## Caveats",
+        "",
+        "`forbid_caveats` takes a list of these codes.",
+        "",
+        "| Code | Caveat |",
+        "|---|---|",
+    ]
+    return lines + [_row(f"`{code}`", text.replace("{columns}", "some")) for code, text in CAVEATS.items()]

@@ -6,7 +6,7 @@ import sys
 from typing import Any, TextIO
 
 from dpaudit.errors import InputError
-from dpaudit.report.blocks import printable
+from dpaudit.text import printable
 
 
 class _Forgiving(io.FileIO):

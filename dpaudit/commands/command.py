@@ -37,9 +37,10 @@ class Command:
     common: tuple[str, ...]  # Those that `--help` shows.
     flag_defaults: dict[str, Any] = field(default_factory=dict)  # For the command line alone.
     run: Callable[["Request"], Answer]  # It imports what it needs itself, so that `--help` stays quick.
+    printed: Callable[[Any], str | None] | None = None  # What to print of a result in place of its view, if anything.
     result: str  # Its result's class, as `module:name`.
     # In Python: what `x` and `y` are. `either` means training rows if there is no model, and else test rows.
-    rows: Literal["training", "test", "either"] | None = None
+    rows: Literal["training", "test", "either", "unlabelled"] | None = None
     needs_test_rows: bool = True
     takes_module: bool = False  # Although it has no MODEL argument.
     python_help: str
@@ -48,6 +49,11 @@ class Command:
     def takes_model(self) -> bool:
         """Whether its Python function begins with a model."""
         return self.takes_module or self.argument in ("MODEL", "[MODEL]")
+
+    @property
+    def has_labelled_rows(self) -> bool:
+        """Whether its Python function takes `x` and `y`."""
+        return self.rows not in (None, "unlabelled")
 
 
 def options(*groups: type[config.Options] | str) -> tuple[str, ...]:

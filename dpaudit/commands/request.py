@@ -33,6 +33,7 @@ class Request:
     kind: str | None = None
     model: Any = None
     rows: Callable[[DataSpec], Source] | None = None
+    records: Any = None  # Without labels.
     accountant: Any = None
     warnings: tuple[Notice, ...] = ()  # From reading the options.
 
@@ -45,6 +46,12 @@ class Request:
         """The rows given, or else those that the options name."""
         data = resolve.data(self.settings)
         return self.rows(data) if self.rows else load_source(data)
+
+    def model_path(self) -> str:
+        """The model given, for a command that needs its file."""
+        if not isinstance(self.model, str):
+            raise InputError("This needs the path of a checkpoint or a release. Save one with `out=` or `release=`.")
+        return self.model
 
     def open(self, retrains: bool = False) -> "Subject":
         """The model given, with its data. A command that `retrains` models like it has a use for --lr."""

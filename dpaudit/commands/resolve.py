@@ -8,7 +8,7 @@ from dpaudit.audits.disparity.spec import DisparitySpec
 from dpaudit.audits.membership.spec import MembershipSpec
 from dpaudit.config import DataOptions, Settings
 from dpaudit.data.spec import DataSpec
-from dpaudit.gate.policy import Policy, read_limits
+from dpaudit.gate.policy import Policy, read_policy
 from dpaudit.runs.executor import ExecutorSpec
 from dpaudit.studies.public_data import PublicSpec
 from dpaudit.subject.spec import BaselineSpec, OpeningSpec
@@ -41,6 +41,7 @@ def training(settings: Settings) -> TrainingSpec:
         target=by_name(PrivacyTarget, settings),
         is_private=not settings.no_privacy,
         mechanism=_mechanism(settings),
+        preprocessing=settings.preprocessing,
         compute=by_name(Compute, settings),
         seed=settings.seed,
     )
@@ -108,8 +109,8 @@ def public(settings: Settings) -> PublicSpec:
 
 def policy(settings: Settings) -> Policy:
     """The rules in --policy, and over them the shorthand options."""
-    limits = read_limits(settings.policy) if settings.policy else {}
+    limits, forbidden = read_policy(settings.policy) if settings.policy else ({}, [])
     for rule in ("max_epsilon", "min_accuracy", "min_robust_accuracy"):
         if getattr(settings, rule) is not None:
             limits[rule] = getattr(settings, rule)
-    return Policy(limits, settings.max_gap, settings.point_estimates)
+    return Policy(limits, settings.max_gap, settings.point_estimates, tuple(forbidden))

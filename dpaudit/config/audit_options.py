@@ -44,6 +44,8 @@ class PredictionOptions(Options):
     predictions: PathText | None = option(None, "FILE", "A table of labels and predictions; - reads stdin.")
     prediction: Text | None = option(None, "COL", "Its column of predicted classes.")
     baseline_prediction: Text | None = option(None, "COL", "Its column of a non-private model's predictions.")
+    score: Text | None = option(None, "COL", "Its column of the positive class's probability, for AUC and calibration.")
+    baseline_score: Text | None = option(None, "COL", "The same, of the non-private model.")
     threshold: Number | None = option(None, "T", "Read predictions as scores, positive from T upward.")
 
 

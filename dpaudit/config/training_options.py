@@ -50,7 +50,13 @@ class PrivacyOptions(Options):
     epsilon: Positive | None = option(None, "E", "The target ε. With no privacy option it is 3.")
     no_privacy: bool = option(False, "", "Train without clipping or noise.")
     delta: OpenShare | None = option(None, "D", "δ. By default 1e-5, or less from 100,000 records on.")
-    clip: Positive | None = option(None, "C", "The bound on each record's gradient norm. By default 1.")
+    clip: Positive | None = option(None, "C", "The bound on each record's gradient norm. Usually 1 by default.")
+    preprocessing: Literal["private", "data"] | None = option(
+        None,
+        "private|data",
+        "private learns scales and category lists with noise, within ε; data reads them exactly, outside it. "
+        "By default private, but data with --sigma.",
+    )
 
 
 class RecipeOptions(Options):

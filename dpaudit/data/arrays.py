@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -27,15 +27,8 @@ _USUAL_NAMES = {"images": "x", "labels": "y"}
 
 def read_npz(path: Path, spec: DataSpec) -> Source:
     """The splits of an .npz file, with any groups and users."""
-    try:
-        _check_sizes(path)
-        with np.load(path, allow_pickle=False) as file:
-            arrays = {_usual_key(name): file[name] for name in file.files}
-    except InputError:
-        raise
-    except Exception as error:  # NumPy parses headers with Python's own tokenizer, which raises many types.
-        remedy = "Save names with dtype=str." if "allow_pickle" in str(error) else "Write it again with numpy.savez."
-        raise InputError(f"{path} is not a readable .npz file ({brief(error)}). {remedy}") from None
+    with path.open("rb") as stream:
+        arrays = load_arrays(stream, str(path))
     suffixes = [suffix for suffix in ("_train", "_test") if f"x{suffix}" in arrays] or [""]
     if not all(f"{letter}{suffix}" in arrays for letter in "xy" for suffix in suffixes):
         raise InputError(
@@ -58,6 +51,20 @@ def read_npz(path: Path, spec: DataSpec) -> Source:
     return array_source(parts[0], parts[1] if len(parts) > 1 else None)
 
 
+def load_arrays(stream: BinaryIO, name: str) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file, by their usual keys."""
+    try:
+        _check_sizes(stream, name)
+        stream.seek(0)
+        with np.load(stream, allow_pickle=False) as file:
+            return {_usual_key(key): file[key] for key in file.files}
+    except InputError:
+        raise
+    except Exception as error:  # NumPy parses headers with Python's own tokenizer, which raises many types.
+        remedy = "Save names with dtype=str." if "allow_pickle" in str(error) else "Write it again with numpy.savez."
+        raise InputError(f"{name} is not a readable .npz file ({brief(error)}). {remedy}") from None
+
+
 def _usual_key(name: str) -> str:
     """MedMNIST's `train_images` is `x_train`."""
     split, _, what = name.lower().partition("_")
@@ -66,10 +73,10 @@ def _usual_key(name: str) -> str:
     return name.lower()
 
 
-def _check_sizes(path: Path) -> None:
+def _check_sizes(file: BinaryIO, name: str) -> None:
     """NumPy allocates what a header declares before it reads the data, so look at the headers first."""
     total = 0
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             with archive.open(entry) as stream:
                 old = np.lib.format.read_magic(stream) == (1, 0)
@@ -78,7 +85,7 @@ def _check_sizes(path: Path) -> None:
             total += math.prod(shape) * max(1, dtype.itemsize)
             if total > 4 * MAX_UNPACKED_BYTES:
                 raise InputError(
-                    f"{path} declares over {4 * MAX_UNPACKED_BYTES // 2**30} GB of arrays. Use fewer rows."
+                    f"{name} declares over {4 * MAX_UNPACKED_BYTES // 2**30} GB of arrays. Use fewer rows."
                 )
             if not dtype.hasobject and math.prod(shape) * dtype.itemsize > entry.file_size:
                 raise zlib.error(f"{entry.filename} is cut short")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.data.names import DASHES, MISSING, name_key, sort_names, value_key, visible
+from dpaudit.data.names import DASHES, MISSING, name_key, sort_names, trimmed, value_key
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def tidy(column: Column, title: str, keep_case: bool, keep_dashes: bool = False)
     for index in np.argsort(-column.counts(), kind="stable"):
         spellings[name_key(column.names[index], keep_case)].append(column.names[index])
     missing = {MISSING} if keep_dashes or "+" in spellings else {MISSING, *DASHES}
-    chosen = {key: MISSING if key in missing else visible(names[0]) for key, names in spellings.items()}
+    chosen = {key: MISSING if key in missing else trimmed(names[0]) for key, names in spellings.items()}
     merged = [name for key, names in spellings.items() if len(names) > 1 and key not in missing for name in names]
     if merged:
         notices.warn("spellings-merged", where=title, spellings=merged)

@@ -76,7 +76,17 @@ class Feature(Record):
     high: float = 0.0
     center: float = 0.0
     scale: float = Field(default=1.0, gt=0)
-    declared: bool = False  # Its range came from the user, not from the rows.
+    declared: bool = False  # Its range or categories came from the user, not from the rows.
+    buckets: int | None = Field(default=None, ge=1, le=1024)  # Categories that are not listed are hashed into these.
+    # What private preprocessing learnt:
+    knots: list[float] | None = Field(default=None, min_length=2)
+    named: list[str] | None = None  # The categories that are common enough for a slot of their own.
+    shares: list[float] | None = None  # The mean of each slot.
+
+    @property
+    def slot_count(self) -> int:
+        """One for each knot, or for each named category and bucket; and one for a missing value."""
+        return len(self.knots or self.named or ()) + (self.buckets or 0) + 1
 
 
 class Layout(Record):
@@ -91,6 +101,7 @@ class Layout(Record):
     # What standardises an array: one value, or one for each element.
     center: list[float] = Field(default_factory=list)
     scale: list[float] = Field(default_factory=list)
+    has_measured_bounds: bool | None = None  # They were read without noise, and so must stay out of a release.
 
     @model_validator(mode="after")
     def _has_a_sane_shape(self) -> Self:

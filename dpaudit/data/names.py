@@ -12,6 +12,7 @@ DASHES = {"-", "--", "\u2013", "\u2014"}
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}|([+-]?\d+)\.0*")
 _SCIENTIFIC = re.compile(r"[+-]?\d(\.\d{1,30})?[eE][+-]\d{1,2}")
 _LEADING_ZEROS = re.compile(r"^0+(?=\d+$)")
+_NEVER_NEEDED = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _BOOLEANS = {"false": "0", "true": "1"}
 
 
@@ -20,6 +21,11 @@ def visible(text: str) -> str:
     if not text.isascii():
         text = "".join(each for each in text if unicodedata.category(each) != "Cf" and not "\ufe00" <= each <= "\ufe0f")
     return text.strip()
+
+
+def trimmed(text: str) -> str:
+    """The text to show. Joiners stay, since emoji and some scripts need them."""
+    return _NEVER_NEEDED.sub("", text).strip()
 
 
 def name_key(name: str, keep_case: bool = False) -> str:

@@ -13,6 +13,19 @@ _IDENTIFIER = re.compile(
     rf"(?i:(^|[\s_.-])(id|uuid|mrn|ssn|email)$|^({_PEOPLE})([\s_.-]?(id|no|nbr|number|key|name))?$)|[a-z]I[Dd]$"
 )
 _SAMPLE = 5000
+_FEW_ROWS = 20
+
+
+def names_identifier(header: str) -> bool:
+    """Whether a column's name says that it identifies someone or something."""
+    return bool(_IDENTIFIER.search(header))
+
+
+def warn_of_rare_classes(dataset: Dataset) -> None:
+    """Class names are released as they are, so one that few people have says something about them."""
+    counts = np.bincount(dataset.train.y, minlength=len(dataset.layout.classes))
+    if rare := [name for name, count in zip(dataset.layout.classes, counts, strict=True) if count < _FEW_ROWS]:
+        notices.warn("rare-classes", classes=rare, rows=_FEW_ROWS)
 
 
 def warn_of_amounts(table: Table, label: str) -> None:
@@ -32,7 +45,7 @@ def warn_of_amounts(table: Table, label: str) -> None:
 def warn_of_repeated_people(table: Table, in_use: set[str]) -> None:
     """An identifier that repeats means that one person has several rows."""
     for name, column in table.columns.items():
-        if name not in in_use and _IDENTIFIER.search(name):
+        if name not in in_use and names_identifier(name):
             counts = np.array(
                 [count for text, count in zip(column.names, column.counts(), strict=True) if text.strip()]
             )

@@ -10,7 +10,7 @@ import numpy as np
 from dpaudit import notices
 from dpaudit.data import numbers
 from dpaudit.data.column import Column
-from dpaudit.data.names import name_key, visible
+from dpaudit.data.names import name_key, trimmed
 from dpaudit.data.table import header_key
 from dpaudit.errors import InputError
 
@@ -38,8 +38,8 @@ def find_header(rows: Rows, name: str, wanted: Sequence[str], declared: list[str
             raise InputError(f"--columns names {len(declared)} columns, but line {line} of {name} has {len(row)}.")
         return declared, chain(head, rows)
     start = max(wide, key=lambda i: len(keys & {header_key(cell) for cell in head[i][1]}))
-    line, header = head[start][0], [" ".join(visible(cell).split()) for cell in head[start][1]]
-    if len(header) < 2:
+    line, header = head[start][0], [" ".join(trimmed(cell).split()) for cell in head[start][1]]
+    if len(header) < 2 and keys != {header_key(header[0])}:
         raise InputError(f"{name} reads as a single column. Check that it is a table, or pass --separator.")
     _check_is_header(header, [row for _, row in head[start + 1 :]], keys, name, line)
     if start:

@@ -5,6 +5,7 @@ from scipy import special
 
 from dpaudit import stats
 from dpaudit.evaluation.clusters import design_effect
+from dpaudit.evaluation.scores import share_below
 from dpaudit.evaluation.slices import Keyed
 from dpaudit.record import Interval
 
@@ -24,13 +25,9 @@ class Separation(Keyed):
     reason: str | None = None
 
 
-def _share_below(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2 / len(ordered)
-
-
 def _auc(inside: np.ndarray, outside: np.ndarray, users: Owners) -> tuple[float, Interval]:
     """DeLong's variance, kept above Hanley and McNeil's, so that a small perfect sample is not called certain."""
-    wins, losses = _share_below(inside, outside), _share_below(outside, inside)
+    wins, losses = share_below(inside, outside), share_below(outside, inside)
     m, n, auc = len(inside), len(outside), float(wins.mean())
     a = (auc * min(m, n) + 1) / (min(m, n) + 2)
     modelled = (a * (1 - a) + (m - 1) * (a / (2 - a) - a * a) + (n - 1) * (2 * a * a / (1 + a) - a * a)) / (m * n)

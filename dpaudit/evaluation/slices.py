@@ -9,6 +9,7 @@ from dpaudit.evaluation import metrics
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.metrics import Metric, estimate
 from dpaudit.evaluation.partitions import Partition, Partitions, slice_name
+from dpaudit.evaluation.scores import Bin, score_fields
 from dpaudit.record import Interval, Record
 
 
@@ -58,6 +59,20 @@ class Slice(Keyed):
     true_positive_rate_ci: Interval | None = None
     false_positive_rate: float | None = None
     false_positive_rate_ci: Interval | None = None
+    # Where there are scores. A cost is positive if the baseline is better.
+    auc: float | None = None
+    auc_ci: Interval | None = None
+    auc_cost: float | None = None
+    auc_cost_ci: Interval | None = None
+    brier: float | None = None
+    brier_ci: Interval | None = None
+    brier_cost: float | None = None
+    brier_cost_ci: Interval | None = None
+    calibration_error: float | None = None
+    calibration_error_ci: Interval | None = None
+    calibration_error_cost: float | None = None
+    calibration_error_cost_ci: Interval | None = None
+    reliability: list[Bin] | None = None
     reason: str | None = None  # Why any figure here is null.
 
     @property
@@ -133,6 +148,28 @@ def _slice(fields: dict[str, Any], reasons: list[str]) -> Slice:
 def overall(examples: Examples, positive: int | None = None) -> Slice:
     """Every metric over all rows."""
     return slices(examples, Partition.whole(len(examples)), positive)[0]
+
+
+def with_scores(found: Breakdown, examples: Examples, partitions: Partitions, positive: int | None) -> Breakdown:
+    """The same slices, with the metrics of the model's probabilities."""
+
+    def scored(plain: list[Slice], of: list[Partition]) -> list[Slice]:
+        members = (rows for partition in of for rows in partition.members())
+        return [_scored(each, examples, rows, positive) for each, rows in zip(plain, members, strict=True)]
+
+    return Breakdown(
+        overall=_scored(found.overall, examples, np.arange(len(examples)), positive),
+        by_class=scored(found.by_class, [partitions.classes]),
+        by_group=scored(found.by_group, list(partitions.all_groups())),
+        by_cell=scored(found.by_cell, list(partitions.cells.values())),
+    )
+
+
+def _scored(plain: Slice, examples: Examples, rows: np.ndarray, positive: int | None) -> Slice:
+    fields = score_fields(examples, rows, positive, is_one_class=plain.class_name is not None)
+    if len(rows) and fields["auc"] is None:
+        fields["reason"] = "; ".join(filter(None, [plain.reason, "its rows are all of one class"]))
+    return plain.replace(**fields)
 
 
 def breakdown(examples: Examples, partitions: Partitions, positive: int | None = None) -> Breakdown:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
 from dpaudit import stats
 from dpaudit.audits.disparity.result import Disparity
@@ -50,6 +51,31 @@ def lowest_accuracy(slices: list[Slice]) -> Measure:
         subject=worst.title if len(slices) > 1 else None,
         doubt=next((f"no test rows for {each.title}" for each in slices if not each.n), None),
     )
+
+
+def worst_score(slices: list[Slice], name: str) -> Measure:
+    """The lowest `auc`, or the highest `brier` or `calibration_error`, or the highest cost in one of them."""
+    measured = [each for each in slices if getattr(each, name) is not None]
+    if not measured:
+        needs = "scores of two or more classes" + (", and a baseline's" if name.endswith("_cost") else "")
+        return Measure(doubt=f"it needs {needs}; with --predictions, pass --score" if slices else _NO_GROUPS)
+    sign = -1 if name == "auc" else 1
+    worst = max(measured, key=lambda each: sign * getattr(each, name))
+    values = sign * np.array([getattr(each, name) for each in measured])
+    lows, highs = np.sort(sign * np.array([getattr(each, f"{name}_ci") for each in measured])).T
+    # The worst was picked, so the claim that it is at least so bad is corrected for all the slices.
+    stretch = special.ndtri(stats.TAIL / len(measured)) / special.ndtri(stats.TAIL)
+    low, high = sorted([sign * (values - stretch * (values - lows)).max(), sign * highs.max()])
+    doubt = next((f"{each.title}: {each.reason}" for each in slices if getattr(each, name) is None), None)
+    return Measure(getattr(worst, name), (float(low), float(high)), worst.title if len(slices) > 1 else None, doubt)
+
+
+def score_cost(disparity: Disparity, name: str) -> Measure:
+    """The overall cost of privacy in a metric of the scores."""
+    if disparity.baseline is None:
+        return Measure(doubt=_NO_BASELINE)
+    measure = worst_score([disparity.overall], f"{name}_cost")
+    return replace(measure, doubt=measure.doubt or disparity.baseline.problem)
 
 
 def widest_gap(disparity: Disparity, gaps: dict[str, Gap] | None, if_none: str = _NO_GROUPS) -> Measure:

@@ -13,10 +13,13 @@ from dpaudit.errors import InputError, suggest
 from dpaudit.gate.measures import Measure
 from dpaudit.gate.rules import RULES
 from dpaudit.notices import Notice
+from dpaudit.notices.caveats import CAVEATS
+from dpaudit.privacy.statement import Privacy
 from dpaudit.results import Check, Verdict
 
+FORBID = "forbid_caveats"
 _ROWS_MAY_BE_MISSING = {"rows-unexplained", "quotes-suspect", "dash-labels"}
-_NOT_ABOUT_ROWS = {"max_epsilon", "max_delta", "max_epsilon_rise"}
+_NOT_ABOUT_ROWS = {"max_epsilon", "max_delta", "max_epsilon_rise", FORBID}
 _SPELLINGS = {"max_equalised_odds_gap": "max_equalized_odds_gap"}
 
 
@@ -27,6 +30,7 @@ class Policy:
     limits: Mapping[str, float] = field(default_factory=dict)
     max_gap: float | None = None
     point_estimates: bool = False
+    forbidden: tuple[str, ...] = ()  # The codes of caveats.
 
     def judge(self, figures: Figures) -> list[Check]:
         """One check for each rule."""
@@ -35,7 +39,18 @@ class Policy:
             limits["max_class_gap"] = self.max_gap
             if figures.disparity and figures.disparity.gaps.group:
                 limits["max_group_gap"] = self.max_gap
-        return [self._check(rule, limit, RULES[rule].measure(figures)) for rule, limit in limits.items()]
+        checks = [self._check(rule, limit, RULES[rule].measure(figures)) for rule, limit in limits.items()]
+        return [*checks, self._check_caveats(figures.privacy)] if self.forbidden else checks
+
+    def _check_caveats(self, privacy: Privacy) -> Check:
+        """A model without an ε has no caveats, which is no merit."""
+        check = Check(rule=FORBID, limit=0, value=None, ci=None, verdict="pass")
+        if privacy.epsilon is None:
+            return check.replace(verdict="fail" if privacy.is_non_private else "inconclusive", reason=privacy.reason)
+        found = sorted({each.code for each in privacy.notices} & set(self.forbidden))
+        if found:
+            return check.replace(value=len(found), verdict="fail", reason=f"it bears {', '.join(found)}")
+        return check.replace(value=0)
 
     def _check(self, rule: str, limit: float, measure: Measure) -> Check:
         verdict, reason = self._verdict(rule, limit, measure)
@@ -70,20 +85,32 @@ def doubted(checks: list[Check], warnings: list[Notice]) -> list[Check]:
     ]
 
 
-def read_limits(path: str) -> dict[str, float]:
-    """The limit of each rule in a policy file."""
+def read_policy(path: str) -> tuple[dict[str, float], list[str]]:
+    """The limit of each rule in a policy file, and the caveats that it forbids."""
     written = read_mapping(path)
     if not written:
         raise InputError(f"The policy {path} has no rules. Add one, such as `max_epsilon: 3`.")
+    forbidden = _codes(written.pop(FORBID), path) if FORBID in written else []
     limits = {}
     for spelling, text in written.items():
         rule = _SPELLINGS.get(spelling, spelling)
         if rule not in RULES:
-            raise InputError(f"{path} has an unknown rule {rule!r}. {suggest(rule, RULES)}")
+            raise InputError(f"{path} has an unknown rule {rule!r}. {suggest(rule, [*RULES, FORBID])}")
         if rule in limits:
             raise InputError(f"{path} sets {rule} twice, in two spellings. Keep one.")
         limits[rule] = _limit(rule, text, path)
-    return limits
+    return limits, forbidden
+
+
+def _codes(written: Any, path: str) -> list[str]:
+    items = written.split(",") if isinstance(written, str) else written
+    if not isinstance(items, list) or not items:
+        raise InputError(f"In {path}, {FORBID} needs a list of codes, such as [seeded, columns-from-data].")
+    codes = [str(item).strip().lower().replace("_", "-") for item in items]
+    for code in codes:
+        if code not in CAVEATS:
+            raise InputError(f"In {path}, {FORBID} names an unknown caveat {code!r}. {suggest(code, CAVEATS)}")
+    return codes
 
 
 def _limit(rule: str, text: Any, path: str) -> float:

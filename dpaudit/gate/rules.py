@@ -71,6 +71,37 @@ RULES = {
     "max_privacy_cost_gap": Rule(
         "disparity", measures.privacy_cost_gap, "The widest gap in that loss, between classes or groups."
     ),
+    "min_auc": Rule("disparity", lambda found: measures.worst_score([found.overall], "auc"), "The overall AUC."),
+    "min_group_auc": Rule(
+        "disparity", lambda found: measures.worst_score(found.single_groups, "auc"), "The same, for the worst group."
+    ),
+    "max_auc_cost": Rule(
+        "disparity", lambda found: measures.score_cost(found, "auc"), "How much worse it is than the baseline's."
+    ),
+    "max_brier": Rule(
+        "disparity", lambda found: measures.worst_score([found.overall], "brier"), "The overall Brier score."
+    ),
+    "max_group_brier": Rule(
+        "disparity", lambda found: measures.worst_score(found.single_groups, "brier"), "The same, for the worst group."
+    ),
+    "max_brier_cost": Rule(
+        "disparity", lambda found: measures.score_cost(found, "brier"), "How much worse it is than the baseline's."
+    ),
+    "max_calibration_error": Rule(
+        "disparity",
+        lambda found: measures.worst_score([found.overall], "calibration_error"),
+        "The overall calibration error.",
+    ),
+    "max_group_calibration_error": Rule(
+        "disparity",
+        lambda found: measures.worst_score(found.single_groups, "calibration_error"),
+        "The same, for the worst group.",
+    ),
+    "max_calibration_error_cost": Rule(
+        "disparity",
+        lambda found: measures.score_cost(found, "calibration_error"),
+        "How much worse it is than the baseline's.",
+    ),
     "min_robust_accuracy": Rule(
         "attack",
         lambda attack: measures.lowest_robust_accuracy(attack.results[-1], [attack.results[-1].overall]),

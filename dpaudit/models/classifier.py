@@ -8,10 +8,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from dpaudit.data.dataset import Layout
+from dpaudit.data.frames import is_frame, table_of_frame
 from dpaudit.data.kinds import kind_of
+from dpaudit.data.table_features import encode
 from dpaudit.errors import InputError, suggest
 from dpaudit.models.architectures import ARCHITECTURES, logistic_layer
 from dpaudit.models.backbones import BackboneSpec, backbone_network
+from dpaudit.models.knots import KnotEncoder
 from dpaudit.models.personal import PersonalHeads
 from dpaudit.models.preprocessing import Arrange, FixedLength, Scattering, Standardise, TableEncoder
 from dpaudit.record import Record
@@ -32,6 +35,7 @@ class ModelSpec(Record):
     head_only: bool = False  # All layers but the last are frozen.
     feature_norm: float | None = Field(default=None, gt=0)  # The last layer's inputs are scaled to this length.
     personal: bool = False  # The network is a body only, and each user has a head of their own.
+    preprocessing: Literal["pending", "private"] | None = None  # Whether it is to be, or was, learnt with noise.
     # For networks that dpaudit did not build:
     input_form: str = "plain"
     outputs: Literal["logits", "probabilities"] = "logits"
@@ -69,7 +73,10 @@ def last_layer(net: nn.Module) -> nn.Module:
 
 
 class Classifier(nn.Module):
-    """Maps records in the user's units to one logit a class. Only `net` has weights."""
+    """Maps records in the user's units to one logit a class. Only `net` has weights.
+
+    A table model also takes a DataFrame, whose columns match by name.
+    """
 
     def __init__(self, spec: ModelSpec, steps: nn.Sequential, net: nn.Module) -> None:
         super().__init__()
@@ -115,7 +122,10 @@ class Classifier(nn.Module):
         """The part that takes prepared inputs."""
         return nn.Sequential(*self._layers()[self.frozen :], self.as_logits)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
+        if features := is_frame(x) and self.spec.layout.features:
+            table = table_of_frame(x, [each.name for each in features])
+            x = torch.from_numpy(encode(table, features, keep_case=False)).to(next(self.parameters()).device)
         x = self.prepare(x)
         for layer in self._layers()[self.frozen :]:
             x = layer(x)
@@ -127,7 +137,7 @@ def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn
     layout = spec.layout
     steps, shape = nn.Sequential(), layout.shape
     if kind_of(layout).has_columns and not spec.raw_columns:
-        encoder = TableEncoder(layout.features)
+        encoder = (KnotEncoder if layout.features[0].shares else TableEncoder)(layout.features)
         steps.append(encoder)
         shape = (encoder.width,)
     elif layout.center and (layout.center, layout.scale) != ([0], [1]) and not (spec.mean or spec.std):

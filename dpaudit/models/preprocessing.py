@@ -38,6 +38,7 @@ class TableEncoder(nn.Module):
     numeric: Tensor
     categorical: Tensor
     offsets: Tensor
+    missing: Tensor
 
     def __init__(self, features: Sequence[Feature]) -> None:
         super().__init__()
@@ -50,12 +51,13 @@ class TableEncoder(nn.Module):
         self.register_buffer("numeric", is_number.nonzero()[:, 0], persistent=False)
         self.register_buffer("categorical", (~is_number).nonzero()[:, 0], persistent=False)
         self.register_buffer("offsets", torch.tensor([0, *sizes]).cumsum(0)[:-1], persistent=False)
+        self.register_buffer("missing", torch.tensor(sizes, dtype=torch.int64) - 1, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = self.standardise(x[:, self.numeric])
         missing = numbers.isnan()
         one_hot = torch.zeros(len(x), self.slots, device=x.device)
-        one_hot.scatter_(1, x[:, self.categorical].long() + self.offsets, 1.0)
+        one_hot.scatter_(1, x[:, self.categorical].long().minimum(self.missing) + self.offsets, 1.0)
         return torch.cat([numbers.masked_fill(missing, 0).float(), missing.float(), one_hot], 1)
 
 

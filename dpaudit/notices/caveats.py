@@ -1,5 +1,6 @@
 """The English of every caveat: what an ε does not cover."""
 
+SCALING_CAVEATS = ("columns-from-data", "scale-from-data")  # Those that private preprocessing removes.
 CAVEATS = {
     "one-run": "ε covers the weights of this one run. It does not cover audit figures or tuning across runs.",
     "seeded": "The noise came from --seed. Whoever knows or guesses the seed can regenerate and remove it.",
@@ -13,11 +14,16 @@ CAVEATS = {
         "The --init model's rows differ from these, so the larger ε is given and not their sum. Nobody may be in both."
     ),
     "users-unchecked": "The stages' ε were added, which holds only if --user meant the same people in each.",
+    "public-facts": (
+        "The number of training rows or users, the columns' names and types, and the class names are taken as public. "
+        "A name that is spelt in several ways is written in its commonest."
+    ),
+    "floating-point": "The analysis assumes ideal Gaussian noise. Attacks on floating point or timing are not covered.",
     # What was read from the data without noise.
     "classes-from-data": "The class names were read from the data, outside ε. Declare `classes` to avoid that.",
     "columns-from-data": (
         "The scaling and category lists of {columns} column(s) were derived from the data, outside ε. "
-        "Declare `ranges` and `categories` in the config to avoid that."
+        "--preprocessing private avoids that."
     ),
     "scale-from-data": "The inputs' scaling was derived from the data, outside ε. Declare --bounds to avoid that.",
     "shape-from-data": (

@@ -49,7 +49,7 @@ WARNINGS = {
         "Declaring it under `ranges` keeps it; --drop silences this."
     ),
     "column-mixed": "Column {column!r} mixes numbers and text, so it was read as categories.",
-    "values-unseen": "Column {column!r} has values that the model never saw, read as missing: {values:list4}.",
+    "values-unseen": "Column {column!r} has values that the model never saw, and knows nothing of: {values:list4}.",
     "spellings-merged": (
         "In {where}, spellings that differ only in case, spaces or how a number is written were merged: "
         "{spellings:list6}. --keep-case keeps letter case and leading zeros apart."
@@ -107,6 +107,19 @@ WARNINGS = {
         "The model was converted to 32-bit floats, since a 16-bit sum would round past the clip norm."
     ),
     "slower-engine": "The {refused} engine cannot clip this model: {reason}. The slower {used} engine was used.",
+    "columns-unaffordable": (
+        "There are too few rows to learn {columns:list20} at this ε, so they got a rough encoding. Declaring them in a "
+        "config is free, as in `ranges: {{age: [17, 90]}}` and `categories: {{sex: [F, M]}}`; for arrays, --bounds."
+    ),
+    "rare-classes": (
+        "These classes have under {rows} training rows: {classes:list4}. Class names are released as they are, so a "
+        "rare one can give a person away. Remove or merge them, or list all possible classes with --classes."
+    ),
+    "release-data-scaled": (
+        "{file} holds exact means or category lists, from which people can be recovered. It is not fit to share: "
+        "train again with --preprocessing private."
+    ),
+    "card-of-checkpoint": "{file} is a checkpoint, which shows who was trained on. Share a --release, with its card.",
     "resumed": "Resumed after step {step:,} of {steps:,}.",
     "nothing-to-resume": "There was no {file} to resume, so training started from the beginning.",
     "release-not-private": "{file} was trained without privacy. Think twice before you share it.",

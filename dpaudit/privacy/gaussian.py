@@ -8,6 +8,8 @@ from scipy import special
 def gaussian_delta(mu: float, epsilon: float) -> float:
     """The least δ at this ε."""
     first = special.log_ndtr(mu / 2 - epsilon / mu)
+    if first < -745:  # It underflows.
+        return 0.0
     second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)
     return math.exp(first) * -math.expm1(min(second - first, 0.0))
 
@@ -22,3 +24,11 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
     if gaussian_delta(mu, upper) >= delta:  # The two terms no longer differ in floating point.
         return float(upper)
     return optimize.brentq(lambda e: gaussian_delta(mu, e) - delta, 0.0, upper, xtol=1e-12) * (1 + 1e-9) + 1e-11
+
+
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The μ whose curve passes through (ε, δ)."""
+    from scipy import optimize
+
+    upper = 20 + 2 * math.sqrt(epsilon)
+    return math.exp(optimize.brentq(lambda log: gaussian_delta(math.exp(log), epsilon) - delta, -60, math.log(upper)))

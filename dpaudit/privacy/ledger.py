@@ -4,6 +4,7 @@ ledger = (Entry(name="gradients", noise_multiplier=1, sample_rate=0.01, steps=10
 spent_by(ledger, delta=1e-5).epsilon  # 1.83
 """
 
+import math
 from collections.abc import Iterable
 
 from pydantic import Field
@@ -35,6 +36,8 @@ class Entry(Record):
     sample_rate: float | None = Field(gt=0, le=1)
     steps: int = Field(ge=0)
     contraction: Contraction | None = None
+    delta: float | None = Field(default=None, gt=0, lt=1)  # The chance of naming what only one person has.
+    is_preprocessing: bool | None = None
 
 
 Ledger = tuple[Entry, ...]
@@ -60,11 +63,37 @@ def history_of(ledger: Iterable[Entry]) -> History:
     return tuple(stretches)
 
 
+def training_steps(ledger: Iterable[Entry]) -> int:
+    """The steps that moved the weights."""
+    return sum(entry.steps for entry in ledger if not entry.is_preprocessing)
+
+
+def extra_delta(ledger: Iterable[Entry]) -> float:
+    """The part of δ that entries take for themselves."""
+    return sum(entry.delta or 0.0 for entry in ledger)
+
+
+def left_for_noise(ledger: Ledger, delta: float) -> tuple[float, float]:
+    """The δ that is left for the Gaussian noise, and the trifle of ε that the entries' own δ costs."""
+    extra = extra_delta(ledger)
+    if extra >= delta:
+        raise InputError(f"The category lists of this model have spent δ = {extra:g} already. Raise --delta.")
+    return delta - extra, -math.log1p(-extra)
+
+
 def spent_by(ledger: Ledger, delta: float) -> Spent:
     """The ε of all the entries together."""
-    if len(ledger) == 1 and ledger[0].contraction:
-        return _spent_with_hidden_state(ledger[0], ledger[0].contraction, delta)
-    return spent(history_of(ledger), delta)
+    delta, trifle = left_for_noise(ledger, delta)
+    *others, last = ledger
+    if last.contraction is None:
+        epsilon, accountant = spent(history_of(ledger), delta)
+    elif not others:
+        epsilon, accountant = _spent_with_hidden_state(last, last.contraction, delta)
+    else:
+        # The preprocessing's entries are for the same neighbours, but another kind of bound. So each gets half of δ.
+        epsilon, accountant = _spent_with_hidden_state(last, last.contraction, delta / 2)
+        epsilon += spent(history_of(others), delta / 2).epsilon
+    return Spent(epsilon + trifle, accountant)
 
 
 def _spent_with_hidden_state(entry: Entry, contraction: Contraction, delta: float) -> Spent:

@@ -1,29 +1,77 @@
 """The random draws that the guarantee rests on: who is in a batch, and the noise."""
 
+import hashlib
+import math
+import secrets
+
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+_BLOCK = 2**14  # Pairs of normals made at once, which stay in the processor's cache.
+_ZEROS = memoryview(bytes(8 * _BLOCK))
+
+
+class SecretStream:
+    """AES-256 in counter mode. What it has given says nothing of what it gives next."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def integers(self, count: int, dtype: str) -> np.ndarray:
+        """Integers that are uniform over the whole range of their type."""
+        size = count * np.dtype(dtype).itemsize
+        return np.frombuffer(self._cipher.update(_ZEROS[:size] if size <= len(_ZEROS) else bytes(size)), dtype)
+
+    def uniform(self, count: int) -> np.ndarray:
+        """Doubles in (0, 1]."""
+        return ((self.integers(count, "<u8") >> 11) + 1) * 2.0**-53
+
+    def fill_normal(self, out: np.ndarray) -> None:
+        """Box-Muller. The radius takes 63 bits, so that the tails reach 9.3 standard deviations."""
+        for start in range(0, len(out), 2 * _BLOCK):
+            part = out[start : start + 2 * _BLOCK]
+            pairs = (len(part) + 1) // 2
+            radius = self.integers(pairs, "<i8").astype(out.dtype)
+            np.abs(radius, out=radius)
+            radius += 0.5
+            radius *= 2.0**-63
+            np.log(radius, out=radius)
+            radius *= -2
+            np.sqrt(radius, out=radius)
+            angle = self.integers(pairs, "<i4").astype(out.dtype)
+            angle *= math.pi * 2.0**-31
+            np.multiply(np.cos(angle), radius, out=part[:pairs])
+            rest = len(part) - pairs
+            np.multiply(np.sin(angle[:rest]), radius[:rest], out=part[pairs:])
 
 
 class Randomness:
-    """Independent streams from one seed, or from 128 bits of operating-system entropy.
+    """Independent streams, keyed by one seed or by the operating system.
 
     Torch's CPU generator keeps only 32 bits of its seed, few enough to search, so it draws nothing
     that must stay secret. It is used for initial weights and dropout, through `torch_seed`.
     """
 
-    def __init__(self, seed: int | None, steps_before: int = 0) -> None:
-        self._seed, self._steps_before = seed, steps_before
+    def __init__(self, seed: int | None, steps_before: int = 0, purpose: str = "training") -> None:
+        self._seed, self._steps_before, self._purpose = seed, steps_before, purpose
         self.branch(0)
 
     def branch(self, attempt: int) -> None:
         """Move to streams that no other attempt at this run has drawn from."""
 
-        def stream(index: int) -> np.random.Generator:
-            # Without a seed each stream gets entropy of its own, so one reveals nothing of another.
+        def secret(name: str) -> SecretStream:
+            if self._seed is None:
+                return SecretStream(secrets.token_bytes(32))
+            label = f"{self._purpose} {name} {self._seed} {self._steps_before} {attempt}"
+            return SecretStream(hashlib.sha256(label.encode()).digest())
+
+        def ordinary(index: int) -> np.random.Generator:
             key = (index, self._steps_before, attempt) if self._steps_before or attempt else (index,)
             return np.random.Generator(np.random.SFC64(np.random.SeedSequence(self._seed, spawn_key=key)))
 
-        self._sampling, self._noise, self._other = stream(0), stream(1), stream(3)
-        self.torch_seed = int(stream(2).integers(2**63))
+        self._sampling, self._noise = secret("sampling"), secret("noise")
+        self._other = ordinary(3)
+        self.torch_seed = int(ordinary(2).integers(2**63))
 
     def generator(self) -> np.random.Generator:
         """For draws that the guarantee does not rest on."""
@@ -31,16 +79,25 @@ class Randomness:
 
     def permutation(self, records: int) -> np.ndarray:
         """A secret order of the records."""
-        return self._sampling.permutation(records)
+        return np.argsort(self._sampling.integers(records, "<u8"))
 
     def poisson_batch(self, records: int, sample_rate: float) -> np.ndarray:
         """Indices that include each record independently with probability `sample_rate`.
 
-        A binomial size and then a uniform subset is the same distribution, at a cost that follows the batch.
+        The gaps between included records are geometric. Drawing those has a cost that follows the batch.
         """
-        size = self._sampling.binomial(records, sample_rate)
-        return self._sampling.choice(records, size, replace=False, shuffle=False)
+        if sample_rate >= 1:
+            return np.arange(records)
+        expected = records * sample_rate
+        parts, last = [], -1.0
+        while last < records:
+            draws = self._sampling.uniform(int(expected + 3 * math.sqrt(expected)) + 1)
+            gaps = np.floor(np.log(draws) / math.log1p(-sample_rate)) + 1
+            parts.append(last + np.cumsum(gaps))
+            last = parts[-1][-1]
+        indices = np.concatenate(parts)
+        return indices[indices < records].astype(np.int64)
 
     def fill_normal(self, out: np.ndarray) -> None:
-        """Fill `out` with standard normal noise."""
-        self._noise.standard_normal(out=out, dtype=out.dtype)
+        """Fill the flat array `out` with standard normal noise."""
+        self._noise.fill_normal(out)

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from dpaudit.notices import Notice, caveat, distinct
 from dpaudit.privacy.history import History
-from dpaudit.privacy.ledger import Ledger, history_of, is_poisson, spent_by
+from dpaudit.privacy.ledger import Ledger, history_of, is_poisson, spent_by, training_steps
 from dpaudit.record import Record
 
 _FIGURES = ("epsilon", "delta", "noise_multiplier", "max_grad_norm", "sample_rate", "steps", "accountant")
@@ -18,6 +18,7 @@ class StagePrivacy(Record):
     epsilon: float  # Of this stage alone.
     borne: float  # With the earlier stages that may have seen the same people.
     ledger: Ledger
+    borne_ledger: Ledger
 
 
 class Privacy(Record):
@@ -55,7 +56,7 @@ class Privacy(Record):
     @classmethod
     def from_ledger(cls, ledger: Ledger, delta: float, **description: Any) -> "Privacy":
         """The record of a training run. `description` tells readers about the run, and has no part in ε."""
-        privacy = cls.of(delta=delta, steps=sum(entry.steps for entry in ledger), **description)
+        privacy = cls.of(delta=delta, steps=training_steps(ledger), **description)
         return privacy.restated(ledger).with_caveats(caveat("one-run"))
 
     def restated(self, ledger: Ledger) -> "Privacy":

@@ -1,15 +1,11 @@
 """The few things that a report is made of. Views build them; each text format renders them."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from dpaudit.record import Interval
-
-# Control characters could drive a terminal, and direction marks could disguise a name.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -83,11 +79,6 @@ Block = Heading | Text | Bullets | Table | Plot | PageOnly
 def on_page(blocks: list[Block]) -> list[Block]:
     """The blocks of a saved report, with those that a terminal leaves out."""
     return [inner for block in blocks for inner in (on_page(block.blocks) if isinstance(block, PageOnly) else [block])]
-
-
-def printable(text: str) -> str:
-    """The text with its control characters escaped."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def percent(value: float | None) -> str:

@@ -9,8 +9,8 @@ from dpaudit.audits.fnr.result import Signal
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.evaluation.slices import Slice
 from dpaudit.evaluation.worst import large_enough, worst_slice
-from dpaudit.report.blocks import printable
 from dpaudit.studies.pretrain.result import AtShift
+from dpaudit.text import printable
 
 BLUE, RED, GREY = "#1f5fa8", "#c2410c", "#6b7280"
 
@@ -38,6 +38,19 @@ def accuracy_bars(slices: Sequence[Slice], axes: Any) -> None:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
     axes.set_yticks(rows, [short(each.name) for each in slices])
     axes.set(xlabel="Accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
+
+
+def reliability_curves(slices: Sequence[Slice], axes: Any) -> None:
+    """How often the event came about, against its predicted probability. A dot's area follows its rows."""
+    axes.plot([0, 100], [0, 100], color=GREY, linewidth=0.8)
+    lines = []
+    for each in slices:
+        n, predicted, observed = np.array([[at.n, at.predicted, at.observed] for at in each.reliability or ()]).T
+        (line,) = axes.plot(100 * predicted, 100 * observed, linewidth=1)
+        axes.scatter(100 * predicted, 100 * observed, s=6 + 120 * n / each.n, color=line.get_color())
+        lines.append(line)
+    axes.legend(lines, [short(each.name or "overall") for each in slices], loc="upper left")
+    axes.set(xlabel="Predicted probability (%)", ylabel="Came about (%)")
 
 
 def ratio_bars(signals: Sequence[Signal], axes: Any) -> None:

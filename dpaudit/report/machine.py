@@ -3,14 +3,13 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from dpaudit.report.blocks import printable
 from dpaudit.report.views.common import check_note
 from dpaudit.results import Result
+from dpaudit.text import inert, printable
 
 _NOT_FIGURES = {"schema_version", "command", "warnings", "notices", "setup"}
 _CONTEXT = ("norm", "radius", "shift", "name", "settings")
@@ -30,8 +29,8 @@ def render_csv(result: Result) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     header = list(dict.fromkeys([*first, *(key for row in rows for key in row)]))
-    writer.writerow(map(_inert, header))
-    writer.writerows([_inert(row.get(key)) for key in header] for row in rows)
+    writer.writerow(map(inert, header))
+    writer.writerows([inert(row.get(key)) for key in header] for row in rows)
     return text.getvalue()
 
 
@@ -60,14 +59,6 @@ def _rows(record: dict[str, Any], section: str, context: dict[str, Any]) -> Iter
         yield {"section": section or "result"} | context | row
     for key, child in children:
         yield from _rows(child, f"{section}.{key}".lstrip("."), context)
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless it begins with a quote."""
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
-    if is_formula and not re.fullmatch(r"[+-]?[\d.]+", value):
-        value = "'" + value
-    return printable(value) if isinstance(value, str) else value
 
 
 def render_junit(result: Result) -> str:

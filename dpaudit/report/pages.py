@@ -4,10 +4,11 @@ import base64
 import re
 
 from dpaudit.report import views
-from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page, printable
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page
 from dpaudit.report.pictures import render_plots
 from dpaudit.report.views.common import gate_blocks, privacy_blocks, verdict_text
 from dpaudit.results import Result
+from dpaudit.text import printable
 from dpaudit.version import __version__
 
 _GUIDE = (
@@ -24,7 +25,8 @@ def page_blocks(result: Result) -> list[Block]:
     verdict = verdict_text(result)
     blocks: list[Block] = [verdict] if verdict else []
     blocks += [*body[:lead], *gate_blocks(result, with_verdict=False)]
-    blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
+    if not views.stands_alone(result):
+        blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
     if result.warnings:
         blocks += [Heading("Warnings"), Bullets(result.warnings)]
     setup = [[key, value] for key, value in (result.setup | {"dpaudit": __version__}).items()]

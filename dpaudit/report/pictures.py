@@ -6,8 +6,9 @@ import warnings
 from typing import Any
 
 from dpaudit.report import views
-from dpaudit.report.blocks import Plot, Text, on_page, printable
+from dpaudit.report.blocks import Plot, Text, on_page
 from dpaudit.results import Result
+from dpaudit.text import printable
 
 _STYLE: Any = {
     "text.parse_math": False,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dpaudit import notices
 from dpaudit.data.dataset import Dataset
+from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier
 from dpaudit.training.building import new_model
 from dpaudit.training.fit import fit
@@ -32,6 +33,11 @@ def pretrain(public: Dataset, asked: TrainingSpec) -> Donor:
 def start_from_donor(dataset: Dataset, donor: Donor | None, asked: TrainingSpec) -> Start:
     """A new model, with the donor's weights if there is one."""
     model = new_model(dataset, asked.with_model(tune=None))
+    if model.spec.preprocessing:
+        # Pre-trained weights fit the encoding that they were trained on, which is the one that the data gives.
+        if asked.preprocessing:
+            raise InputError("--preprocessing private cannot go with pre-training on --public-data. Leave it out.")
+        model = new_model(dataset, replace(asked.with_model(tune=None), preprocessing="data"))
     if donor is None:
         return Start(dataset, model)
     donor.give_to(model)

@@ -8,12 +8,14 @@ from torch import nn
 from dpaudit import notices
 from dpaudit.data.dataset import Source
 from dpaudit.data.provenance import Provenance
+from dpaudit.data.slips import warn_of_rare_classes
 from dpaudit.data.spec import DataSpec
+from dpaudit.notices.caveats import SCALING_CAVEATS
 from dpaudit.subject.subject import Subject
 from dpaudit.training.checkpoint import Stored, save_checkpoint, save_release
 from dpaudit.training.fit import Fitted, fit
 from dpaudit.training.plan import plan_fit
-from dpaudit.training.resume import resume_path
+from dpaudit.training.resume import resume_path, saved_layout
 from dpaudit.training.spec import SavingSpec, TrainingSpec
 from dpaudit.training.start import Start, starting_point
 
@@ -27,8 +29,8 @@ class Trained:
 
 
 def train_from(start: Start, asked: TrainingSpec, saving: SavingSpec | None = None) -> Trained:
-    """Train the start's model in place. `saving` only lets the run be resumed."""
-    spec = plan_fit(start, asked)
+    """Train the start's model, perhaps in place. `saving` only lets the run be resumed."""
+    spec = plan_fit(start, asked, saved_layout(saving))
     privacy = spec.privacy()  # Before the work, so that a run whose ε cannot be given is never made.
     fitted = fit(spec, saving=saving)
     if fitted.was_seeded:
@@ -47,6 +49,8 @@ def train_subject(
 ) -> Trained:
     """Train a model, and write the files that `saving` names."""
     start = starting_point(source, data, asked, net, accountant)
+    if asked.is_private and any(each.code == "classes-from-data" for each in start.dataset.caveats):
+        warn_of_rare_classes(start.dataset)
     trained = train_from(start, asked, saving)
     subject = trained.subject
     stored = Stored(subject.model, subject.privacy, earlier=start.inherited.stages)
@@ -65,4 +69,6 @@ def train_subject(
             notices.warn("release-not-private", file=saving.release)
         elif asked.seed is not None:
             notices.warn("release-seeded", file=saving.release)
+        if any(each.code in SCALING_CAVEATS for each in subject.privacy.notices):
+            notices.warn("release-data-scaled", file=saving.release)
     return trained

@@ -31,7 +31,18 @@ def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = Non
     if choice.backbone:
         return _with_backbone(dataset.layout, asked)
     arch = "custom" if net is not None else choice.arch or kind_of(dataset.layout).default_architecture
-    spec = mechanism.adapt_model(_model_spec(dataset.layout, choice, arch), asked)
+    is_pending = _learns_preprocessing(dataset, asked, is_builtin=arch in ARCHITECTURES)
+    needs_hidden_layer = mechanism.has_heads or choice.width or asked.recipe.freeze
+    if is_pending and dataset.layout.features and net is None and not choice.arch and not needs_hidden_layer:
+        arch = "linear"  # Knots give it curves, and it has the fewest weights for the noise to disturb.
+    if is_pending:
+        # Nothing that was read without noise may choose the normalisation, or reach a network while it is probed.
+        unscaled = dataset.layout.replace(center=[], scale=[])
+        spec = _model_spec(unscaled.replace(bounds=None), choice, arch)
+        spec = spec.replace(layout=unscaled, preprocessing="pending")
+    else:
+        spec = _model_spec(dataset.layout, choice, arch)
+    spec = mechanism.adapt_model(spec, asked)
     with torch_seeded(Randomness(asked.seed).torch_seed):
         if net is not None:
             model = _wrapped(plain_copy(net), spec, dataset, choice.outputs)
@@ -40,6 +51,23 @@ def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = Non
         else:
             model = build_classifier(spec)
         return _initialised(model)
+
+
+def _learns_preprocessing(dataset: Dataset, asked: TrainingSpec, is_builtin: bool) -> bool:
+    if not asked.learns_preprocessing:
+        return False
+    features = dataset.layout.features
+    if not features:
+        return any(each.code == "scale-from-data" for each in dataset.caveats) and not asked.model.is_normalised
+    if asked.model.is_normalised:
+        obstacle = "--mean and --std, which are for columns whose number the data decides"
+    elif not is_builtin and any(each.categories is not None and not each.declared for each in features):
+        obstacle = "a network of your own, whose width depends on the category lists, unless `categories` declares them"
+    else:
+        return is_builtin or any(each.categories is None for each in features)
+    if asked.preprocessing:
+        raise InputError(f"--preprocessing private cannot go with {obstacle}.")
+    return False
 
 
 def _model_spec(layout: Layout, choice: ModelChoice, arch: str) -> ModelSpec:
@@ -84,7 +112,9 @@ def _with_backbone(layout: Layout, asked: TrainingSpec) -> Classifier:
     return model
 
 
-def untrained_copy(model: Classifier, seed: int, public_weights: Mapping[str, Tensor] | None = None) -> Classifier:
+def untrained_copy(
+    model: Classifier, seed: int | None, public_weights: Mapping[str, Tensor] | None = None
+) -> Classifier:
     """The model as it could have begun: from the same pre-trained weights, or with fresh ones."""
     spec = model.spec
     with torch_seeded(Randomness(seed).torch_seed):

@@ -26,10 +26,10 @@ from dpaudit.files import write_atomically
 from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 from dpaudit.models.factory import call_factory, is_factory
-from dpaudit.models.model_files import ModelFile, load_weights
+from dpaudit.models.model_files import ModelFile, load_weights, open_model_file
 from dpaudit.privacy.statement import Privacy
 from dpaudit.training.devices import torch_seeded
-from dpaudit.training.header import FORMAT_VERSION, EarlierStage, Header, Origin, read_header
+from dpaudit.training.header import FORMAT_VERSION, EarlierStage, Header, Origin, read_header, software
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.stages import Stage, with_earlier_stages
 
@@ -82,6 +82,7 @@ def save_checkpoint(path: str | Path, stored: Stored) -> None:
         format_version=FORMAT_VERSION,
         model=stored.model.spec,
         privacy=stored.privacy,
+        software=software(),
         recipe=stored.recipe,
         earlier=[_described(stage) for stage in stored.earlier],
     )
@@ -118,7 +119,9 @@ def save_release(path: str | Path, stored: Stored) -> None:
         spec = spec.replace(arch="custom")  # It may hold a path.
     spec = spec.replace(layout=kind_of(spec.layout).for_release(spec.layout))
     earlier = [_described(stage).replace(duplicate_rate=0.0) for stage in stored.earlier]
-    header = Header(format_version=FORMAT_VERSION, model=spec, privacy=stored.privacy, earlier=earlier)
+    header = Header(
+        format_version=FORMAT_VERSION, model=spec, privacy=stored.privacy, software=software(), earlier=earlier
+    )
     text = header.model_dump_json(exclude=None if earlier else {"earlier"})
     write_atomically(path, safetensors.torch.save(_weights(stored.model), {"dpaudit": text}))
 
@@ -135,20 +138,44 @@ def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored
         model = _rebuilt(header.model, path, arch, trust)
     load_weights(model.net, file.weights, path)
     provenance = _provenance(header.origin, file, path) if header.origin else None
-    earlier = []
-    all_hashes = file.extras.get("earlier_hashes") or [None] * len(header.earlier)
-    for stage, hashes in zip(header.earlier, all_hashes, strict=True):
-        earlier.append(Stage(hashes=None if hashes is None else hashes.numpy(), **stage.fields()))
-    privacy = _corrected(header, earlier, path) if header.format_version == 1 else header.privacy
+    earlier = _earlier(header, file)
+    privacy = _corrected(header, earlier, path)
     stored = Stored(model.eval(), privacy, header.recipe, provenance, tuple(earlier), file.extras.get("start"))
     model.stages = tuple(stored.stages())
     return stored
 
 
+def _open_ours(path: str) -> ModelFile:
+    file = open_model_file(path, trust=False)
+    if not is_ours(file):
+        raise InputError(f"{path} was not written by dpaudit. Load it as you saved it.")
+    return file
+
+
+def open_stored(path: str, arch: str | None, trust: bool) -> Stored:
+    """The checkpoint or release at `path`. Any other file is refused."""
+    return restore(_open_ours(path), path, arch, trust)
+
+
+def open_header(path: str) -> Header:
+    """Its header alone, for which no network is built."""
+    file = _open_ours(path)
+    header = read_header(file.extras["dpaudit"], path)
+    return header.replace(privacy=_corrected(header, _earlier(header, file), path))
+
+
+def _earlier(header: Header, file: ModelFile) -> list[Stage]:
+    all_hashes = file.extras.get("earlier_hashes") or [None] * len(header.earlier)
+    return [
+        Stage(hashes=None if hashes is None else hashes.numpy(), **stage.fields())
+        for stage, hashes in zip(header.earlier, all_hashes, strict=True)
+    ]
+
+
 def _corrected(header: Header, earlier: list[Stage], path: str) -> Privacy:
     """Version 1 stored too low an ε at a tiny δ, and after stages on other rows or other users."""
     privacy = header.privacy
-    if privacy.ledger is None or privacy.epsilon is None or privacy.delta is None:
+    if header.format_version > 1 or privacy.ledger is None or privacy.epsilon is None or privacy.delta is None:
         return privacy
     stated, own = privacy.epsilon, privacy.ledger[-1:]
     if privacy.delta < 1e-9:

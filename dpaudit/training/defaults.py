@@ -25,10 +25,15 @@ class _Usual(NamedTuple):
     # as long as a full step, lr × clip / (1 - momentum), stays below `longest_step`.
     drift: float
     longest_step: float
+    clip: float = DEFAULT_CLIP
+    average: float = 0.0
+    steps: int | None = None  # In place of epochs.
 
 
 _PAPER = _Usual(20, 128, 0.0, math.inf, 20.0)
 _HEAD = _Usual(40, 2048, 0.9, 0.05, 4.0)
+# A clip norm near the longest gradient keeps the probabilities honest. A small one would drive them to 0 and 1.
+_KNOTS = _Usual(0, 2048, 0.9, 0.4, 50.0, clip=2.3, average=0.99, steps=400)
 _BY_ARCHITECTURE = {
     "cnn": _Usual(15, 512, 0.9, 0.08, 1.0),
     "deep-cnn": _Usual(15, 512, 0.9, 0.04, 1.0),
@@ -45,7 +50,14 @@ def _usual(model: ModelSpec) -> _Usual:
         return _PAPER
     if model.head_only:
         return _HEAD
+    if model.arch == "linear" and model.preprocessing and model.layout.features:
+        return _KNOTS
     return _BY_ARCHITECTURE.get(model.arch, _BY_ARCHITECTURE["mlp"])
+
+
+def clip_for(asked: float | None, model: ModelSpec) -> float:
+    """The clip norm to use on this model."""
+    return asked or _usual(model).clip
 
 
 def batch_size_for(asked: int | None, usual: int, units: int, unit: str) -> int:
@@ -78,7 +90,7 @@ def complete_recipe(asked: RecipeChoice, model: ModelSpec, units: int, unit: str
         momentum=momentum,
         optimizer=asked.optimizer,
         weight_decay=asked.weight_decay or 0.0,
-        average=asked.average or 0.0,
+        average=usual.average if asked.average is None else asked.average,
         clipping=asked.clipping,
     )
     return _with_remedies(recipe, asked, model)
@@ -90,7 +102,7 @@ def _steps(asked: RecipeChoice, usual: _Usual, units: int, batch_size: int) -> i
     elif asked.epochs:
         steps = max(1, asked.epochs * units / batch_size)
     else:
-        steps = max(_MIN_DEFAULT_STEPS, usual.epochs * units / batch_size)
+        steps = usual.steps or max(_MIN_DEFAULT_STEPS, usual.epochs * units / batch_size)
     if steps > _MAX_STEPS:
         remedy = "Lower --steps." if asked.steps else "Lower --epochs or raise --batch-size."
         raise InputError(f"The run would take over 100 million steps. {remedy}")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import metadata
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -15,6 +16,7 @@ from dpaudit.privacy.ledger import Ledger, ledger_of
 from dpaudit.privacy.statement import Privacy
 from dpaudit.record import Record
 from dpaudit.training.recipe import Recipe
+from dpaudit.version import __version__
 
 FORMAT_VERSION = 2
 
@@ -45,9 +47,16 @@ class Header(Record):
     format_version: int
     model: ModelSpec
     privacy: Privacy
+    software: dict[str, str] = Field(default_factory=dict)
     recipe: Recipe | None = None
     origin: Origin | None = None
     earlier: list[EarlierStage] = Field(default_factory=list)
+
+
+def software() -> dict[str, str]:
+    """The versions of what the guarantee rests on."""
+    libraries = ("torch", "numpy", "dp-accounting", "cryptography")
+    return {"dpaudit": __version__} | {name: metadata.version(name) for name in libraries}
 
 
 def read_header(text: Any, path: str) -> Header:

@@ -12,7 +12,7 @@ from torch import nn
 from dpaudit import progress
 from dpaudit.errors import DivergedError, InputError
 from dpaudit.privacy.accounting import running_bound
-from dpaudit.privacy.ledger import history_of
+from dpaudit.privacy.ledger import history_of, left_for_noise
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.devices import find_device, torch_seeded
 from dpaudit.training.engines.base import attach_gradient, trainable_parameters
@@ -122,7 +122,8 @@ class Loop:
         noise = self.mechanism.noise
         if noise is None or not self.mechanism.may_be_saved_midway or not progress.is_watched():
             return lambda step: ""
-        bound = running_bound(history_of((*self.spec.inherited.spent, self.mechanism.entry())), noise.delta)
+        ledger = (*self.spec.spent_before, self.mechanism.entry())
+        bound = running_bound(history_of(ledger), left_for_noise(ledger, noise.delta)[0])
         return lambda step: f"ε ≤ {bound(step):.2f}"
 
     def step(self) -> None:

@@ -8,11 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from dpaudit import notices
-from dpaudit.data.dataset import Rows
+from dpaudit.data.dataset import Layout, Rows
 from dpaudit.models.classifier import Classifier
 from dpaudit.notices import Notice
+from dpaudit.notices.caveats import SCALING_CAVEATS
+from dpaudit.privacy.ledger import Ledger, spent_by, training_steps
 from dpaudit.privacy.statement import Privacy
 from dpaudit.training.building import untrained_copy
+from dpaudit.training.defaults import DEFAULT_EPSILON, delta_for
+from dpaudit.training.encoding.learning import Budget, learn_privately, without_noise
 from dpaudit.training.mechanisms import MECHANISMS, Mechanism
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import Compute, PrivacyTarget, TrainingSpec
@@ -33,11 +37,17 @@ class FitSpec:
     public_weights: Mapping[str, Tensor] | None = None  # The pre-trained weights that the model began with.
     caveats: tuple[Notice, ...] = ()  # Those of the data and the starting weights.
     user_column: str | None = None
+    preprocessing: Ledger = ()  # What learning the model's preprocessing has spent.
 
     @property
     def recipe(self) -> Recipe:
         """How the mechanism optimises."""
         return self.mechanism.recipe
+
+    @property
+    def spent_before(self) -> Ledger:
+        """All that these rows have borne before the first step."""
+        return (*self.inherited.spent, *self.preprocessing)
 
     def with_recipe(self, **changes: Any) -> "FitSpec":
         """A copy with these fields of the recipe changed."""
@@ -49,7 +59,7 @@ class FitSpec:
         if noise is None:
             return Privacy.none()
         privacy = Privacy.from_ledger(
-            (*self.inherited.spent, mechanism.entry()),
+            (*self.spent_before, mechanism.entry()),
             noise.delta,
             noise_multiplier=noise.multiplier,
             max_grad_norm=noise.clip,
@@ -58,7 +68,7 @@ class FitSpec:
             unit=mechanism.unit,
             neighbours=mechanism.neighbours,
         )
-        privacy = with_earlier_stages(privacy, (mechanism.entry(),), self.inherited.stages)
+        privacy = with_earlier_stages(privacy, (*self.preprocessing, mechanism.entry()), self.inherited.stages)
         privacy = privacy.with_known(user_column=self.user_column)
         privacy = privacy.with_caveats(*self.caveats, *mechanism.caveats())
         return privacy if self.seed is None else privacy.with_caveats(notices.caveat("seeded"))
@@ -72,18 +82,22 @@ class FitSpec:
     def twin(self, seed: int, lr: float | None = None) -> "FitSpec":
         """The same architecture, rows, batches and steps, without clipping, noise or the remedies for them.
 
+        Its preprocessing is learnt without noise too.
         Earlier private training on these rows counts among the steps. Without `lr`, a rate is searched for.
         """
-        steps = self.recipe.steps + sum(entry.steps for entry in self.inherited.spent)
+        steps = self.recipe.steps + training_steps(self.inherited.spent)
         plain = {"clipping": "flat", "adapt_rate": 0.0, "freeze": 0.0, "freeze_at": []}
-        return self.afresh(self.mechanism.without_privacy().with_recipe(steps=steps, lr=lr, **plain), seed)
+        start = self
+        if self.model.spec.preprocessing and self.public_weights is None and not self.model.spec.head_only:
+            start = replace(self, model=without_noise(self.model, self.rows))
+        return start.afresh(self.mechanism.without_privacy().with_recipe(steps=steps, lr=lr, **plain), seed)
 
 
 def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     """The plan before any noise is chosen, which is all that its twin depends on."""
     model, rows = start.model, start.dataset.train
     mechanism = MECHANISMS[asked.mechanism].scheduled(asked, model.spec, rows)
-    caveats = [*start.dataset.caveats, *start.inherited.caveats]
+    caveats = [*_data_caveats(start, asked), *start.inherited.caveats]
     comes_from_the_user = not model.spec.is_builtin and not start.inherited.stages
     if model.spec.backbone or comes_from_the_user:
         caveats.append(notices.caveat("public-start"))
@@ -94,11 +108,35 @@ def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     return replace(spec, user_column=start.dataset.user_column)
 
 
-def plan_fit(start: Start, asked: TrainingSpec) -> FitSpec:
-    """The plan that trains `start` as asked, with every default filled in and the noise calibrated."""
+def _data_caveats(start: Start, asked: TrainingSpec) -> list[Notice]:
+    """Those that private preprocessing does not remove."""
+    if not asked.learns_preprocessing:
+        return list(start.dataset.caveats)
+    removed = {"classes-from-data", *(SCALING_CAVEATS if start.model.spec.preprocessing else ())}
+    return [notices.caveat("public-facts"), *(each for each in start.dataset.caveats if each.code not in removed)]
+
+
+def _with_preprocessing(spec: FitSpec, asked: TrainingSpec, saved: Layout | None) -> FitSpec:
+    mechanism = spec.mechanism
+    delta = delta_for(asked.target.delta, mechanism.units)
+    epsilon = asked.target.epsilon or DEFAULT_EPSILON
+    if asked.target.sigma:  # It takes its usual part of what the training costs, on top.
+        epsilon = spent_by((mechanism.with_noise(asked.target, spec.model.spec, ()).entry(),), delta).epsilon
+    budget = Budget(max(epsilon, 1e-6), delta, mechanism.replaces, by_user=mechanism.unit == "user")
+    model, ledger = learn_privately(spec.model, spec.rows, budget, asked.seed, saved)
+    return replace(spec, model=model, preprocessing=ledger)
+
+
+def plan_fit(start: Start, asked: TrainingSpec, saved: Layout | None = None) -> FitSpec:
+    """The plan that trains `start` as asked, with its preprocessing learnt, defaults filled in and noise calibrated.
+
+    The plan's model may be a new one. `saved` is the layout of an interrupted run.
+    """
     spec = schedule_fit(start, asked)
+    if spec.model.spec.preprocessing == "pending":
+        spec = _with_preprocessing(spec, asked, saved)
     if asked.is_private:
-        return replace(spec, mechanism=spec.mechanism.with_noise(asked.target, spec.model.spec, spec.inherited.spent))
+        return replace(spec, mechanism=spec.mechanism.with_noise(asked.target, spec.model.spec, spec.spent_before))
     if asked.target != PrivacyTarget() or asked.recipe.clipping != "flat":
         notices.warn("clipping-unused")
     return spec

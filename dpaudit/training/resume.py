@@ -14,8 +14,10 @@ import pydantic_core
 import torch
 
 from dpaudit import notices
+from dpaudit.data.dataset import Layout
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
+from dpaudit.models.classifier import ModelSpec
 from dpaudit.models.model_files import open_model_file
 from dpaudit.privacy.ledger import history_of
 from dpaudit.training.loop import Loop
@@ -103,10 +105,20 @@ def _privacy_options(spec: FitSpec) -> str:
         "max_grad_norm": noise.clip,
         "delta": noise.delta,
         "count_noise": noise.count_multiplier,
-        "earlier": history_of(spec.inherited.spent),
+        "earlier": history_of(spec.spent_before),
         "unit": mechanism.unit,
     }
     return pydantic_core.to_json(options).decode()
+
+
+def saved_layout(saving: SavingSpec | None) -> Layout | None:
+    """The preprocessing of the run to resume. Learning it again would cost more, and not fit the weights."""
+    if saving is None or not saving.resume or saving.out is None or not resume_path(saving.out).exists():
+        return None
+    saved = open_model_file(str(resume_path(saving.out)), trust=False).extras
+    if saved.get("notice") != NOTICE:
+        return None  # Resuming will say so.
+    return ModelSpec.model_validate_json(saved["identity"]["model"]).layout
 
 
 def open_saver(loop: Loop, saving: SavingSpec) -> Saver | None:

@@ -76,6 +76,7 @@ class TrainingSpec:
     target: PrivacyTarget = field(default_factory=PrivacyTarget)
     is_private: bool = True
     mechanism: str = "records"  # A key of `MECHANISMS`.
+    preprocessing: Literal["private", "data"] | None = None
     compute: Compute = field(default_factory=Compute)
     seed: int | None = None
 
@@ -83,6 +84,13 @@ class TrainingSpec:
     def audit_seed(self) -> int:
         """Randomness that protects nobody (twins, pilots, attacks) is fixed, so that audits repeat."""
         return self.seed or 0
+
+    @property
+    def learns_preprocessing(self) -> bool:
+        """A recipe that names its noise keeps its cost, unless it asks."""
+        if self.preprocessing is None:
+            return self.is_private and self.target.sigma is None
+        return self.is_private and self.preprocessing == "private"
 
     def with_model(self, **changes: Any) -> "TrainingSpec":
         """A copy with these fields of the model choice changed."""

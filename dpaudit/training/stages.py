@@ -85,7 +85,12 @@ def with_earlier_stages(privacy: Privacy, own: Ledger, earlier: Sequence[Stage])
     ]
     ledgers.append((own, privacy.ledger))
     stages = [
-        StagePrivacy(ledger=alone, epsilon=spent_by(alone, delta).epsilon, borne=spent_by(borne, delta).epsilon)
+        StagePrivacy(
+            ledger=alone,
+            borne_ledger=borne,
+            epsilon=spent_by(alone, delta).epsilon,
+            borne=spent_by(borne, delta).epsilon,
+        )
         for alone, borne in ledgers
     ]
     heaviest = max(range(len(stages)), key=lambda position: stages[position].borne)

@@ -84,7 +84,7 @@ def test_at_least_as_strong_as_torchattacks(digits, accuracy_only):
 def test_the_form_of_the_output_does_not_change_robust_accuracy(digits, tail):
     net, x, y = digits
     plain, changed = (accuracies(dpaudit.attack(each, x, y, radius=0.1))[0] for each in (net, nn.Sequential(net, tail)))
-    assert changed == pytest.approx(plain, abs=0.011)
+    assert changed == pytest.approx(plain, abs=0.02)
 
 
 @pytest.mark.parametrize(

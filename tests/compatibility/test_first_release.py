@@ -4,10 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dpaudit
 from dpaudit.config import Settings
+from dpaudit.privacy.randomness import Randomness
 from tests.compatibility import record
 from tests.helpers import FIXTURES
 
@@ -36,6 +38,33 @@ def differences(old, new, path=""):
         return [line for pair in zip(old, new, strict=True) for line in differences(*pair, path)]
     expected = pytest.approx(old, rel=1e-3, abs=1e-6) if isinstance(old, float) else old
     return [] if new == expected else [f"{path}: {old!r} became {new!r}"]
+
+
+class FirstStream:
+    """The first release's generator. With it, a seeded run must still repeat in every other respect."""
+
+    def __init__(self, seed, index, steps_before, attempt):
+        key = (index, steps_before, attempt) if steps_before or attempt else (index,)
+        self.generator = np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=key)))
+
+    def poisson_batch(self, records, rate):
+        return self.generator.choice(records, self.generator.binomial(records, rate), replace=False, shuffle=False)
+
+    def fill_normal(self, out):
+        self.generator.standard_normal(out=out, dtype=out.dtype)
+
+
+@pytest.fixture
+def first_generator(monkeypatch):
+    branch = Randomness.branch
+
+    def branch_as_before(self, attempt):
+        branch(self, attempt)
+        sampling, noise = (FirstStream(self._seed, index, self._steps_before, attempt) for index in (0, 1))
+        self.poisson_batch, self.permutation = sampling.poisson_batch, sampling.generator.permutation
+        self.fill_normal = noise.fill_normal
+
+    monkeypatch.setattr(Randomness, "branch", branch_as_before)
 
 
 def test_flags():
@@ -72,7 +101,7 @@ def test_json_keys():
 @pytest.mark.parametrize(
     ("section", "command"), [(section, command) for section in ("stored", "seeded") for command in OFFERED[section]]
 )
-def test_figures_and_exit_codes(section, command):
+def test_figures_and_exit_codes(section, command, first_generator):
     shutil.copytree(FIXTURES / "version-1", ".", dirs_exist_ok=True)
     corrected = tuple(path for words, path in CORRECTED if words in command)
     found = differences(OFFERED[section][command], record.run(command))

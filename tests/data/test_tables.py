@@ -147,6 +147,6 @@ def test_a_dropped_column_can_still_be_a_group(people):
 def test_a_test_file_is_encoded_and_binned_like_the_training_file(people, warned):
     Path("test.csv").write_text(text(change(people[:60], 2, lambda i, v: "mine" if i == 0 else v)))
     dataset = load(test_data="test.csv", group="age", bin="age=3")
-    assert dataset.test.x[0, 2] == 3
+    assert dataset.test.x[0, 2] > 3  # A bucket, after the three categories and the missing value.
     assert "'mine'" in warned()
     assert len(dataset.test.groups["age"].names) == 3

@@ -1,5 +1,6 @@
 """Each rule against a value known by construction, with a limit on either side of it."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,17 @@ def of_predictions(policy):
     Path("p.csv").write_text("\n".join(lines))
     columns = {"label": "y", "prediction": "p", "baseline_prediction": "base", "group": ["g", "h"]}
     return dpaudit.disparity(predictions="p.csv", policy=policy, **columns)
+
+
+def of_scores(policy):
+    """Every score is 0.9 for the predicted class. Group a is right 90% of the time, b 70%, and the baseline 90%."""
+    lines = ["y,p,base,g"]
+    for label, (g, accuracy) in itertools.product((0, 1), (("a", 0.9), ("b", 0.7))):
+        for row in range(ROWS):
+            ours, theirs = (0.9 if label ^ (row >= share * ROWS) else 0.1 for share in (accuracy, 0.9))
+            lines.append(f"{label},{ours},{theirs},{g}")
+    Path("p.csv").write_text("\n".join(lines))
+    return dpaudit.disparity(predictions="p.csv", label="y", score="p", baseline_score="base", group="g", policy=policy)
 
 
 def of_budget(policy):
@@ -82,6 +94,15 @@ KNOWN = {
     "max_equalized_odds_gap": (of_predictions, 0.3, 0.02),
     "max_privacy_cost": (of_predictions, 0.175, 0.02),
     "max_privacy_cost_gap": (of_predictions, 0.25, 0.02),
+    "min_auc": (of_scores, 0.8, 0.025),
+    "min_group_auc": (of_scores, 0.7, 0.025),
+    "max_auc_cost": (of_scores, 0.1, 0.025),
+    "max_brier": (of_scores, 0.17, 0.025),
+    "max_group_brier": (of_scores, 0.25, 0.025),
+    "max_brier_cost": (of_scores, 0.08, 0.025),
+    "max_calibration_error": (of_scores, 0.1, 0.025),
+    "max_group_calibration_error": (of_scores, 0.2, 0.025),
+    "max_calibration_error_cost": (of_scores, 0.1, 0.025),
     "min_robust_accuracy": (of_attack, 0.625, 0.03),
     "min_group_robust_accuracy": (of_attack, 0.5, 0.03),
     "min_fnr": (of_fnr, 50, 1),

@@ -99,7 +99,9 @@ def test_an_undecided_rule_is_no_pass_in_junit(cli, model):
     assert ElementTree.parse("r.xml").find("testsuite/testcase[@name='min_robust_accuracy']/error") is not None
 
 
-@pytest.mark.parametrize("command", ["disparity {} --twin", "fnr {}", "attack {} --twin", "audit {} --max-gap 0.1"])
+@pytest.mark.parametrize(
+    "command", ["disparity {} --twin", "fnr {}", "attack {} --twin --radius 0.01", "audit {} --max-gap 0.1"]
+)
 def test_tables_fit_80_columns_and_mark_the_worst(cli, model, command):
     shown = cli.run(command.format(model)).out
     assert max(map(len, shown.splitlines())) <= 80

@@ -38,7 +38,9 @@ def test_all_commands_build_the_same_twin(cli, way):
         twin["privacy_cost"]
     )
     assert cli.json(f"audit {options} --skip fnr,attack")["disparity"]["overall"] == twin
-    assert cli.json("attack model.pt --twin --radius 0")["clean"] == twin
+    clean = cli.json("attack model.pt --twin --radius 0")["clean"]
+    assert clean["privacy_cost"] == twin["privacy_cost"]
+    assert clean.items() <= twin.items()
 
 
 def test_personal_heads_have_no_twin_in_any_command(cli):

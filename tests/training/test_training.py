@@ -132,7 +132,7 @@ def test_a_release_holds_no_paths_hashes_or_metrics(cli, people, tmp_path):
     trained = cli.json("train --data people.csv --label paid --sigma 1 --release out.safetensors")
     with safe_open("out.safetensors", "pt") as file:
         header, names = json.loads(file.metadata()["dpaudit"]), file.keys()
-    assert set(header) == {"format_version", "model", "privacy"}
+    assert set(header) == {"format_version", "model", "privacy", "software"}
     assert set(names) == set(torch.load("model.pt", weights_only=True)["state_dict"])
     assert {(each["low"], each["high"]) for each in header["model"]["layout"]["features"]} == {(0, 0)}
     attacked = cli.json("attack out.safetensors --data people.csv --radius 0.1")

@@ -12,14 +12,17 @@ from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.gaps import gap, odds_gap
 from dpaudit.evaluation.metrics import Metric
 from dpaudit.evaluation.partitions import Partitions, partitions_of
-from dpaudit.evaluation.slices import breakdown
+from dpaudit.evaluation.slices import breakdown, with_scores
 
 
 def measure_disparity(examples: Examples, positive: str | None = None, baseline: Baseline | None = None) -> Disparity:
     """`baseline` describes the table that `examples` stands beside, if there is one."""
     partitions = partitions_of(examples)
     index = positive_index(examples.classes, positive)
-    disparity = Disparity(**breakdown(examples, partitions, index).fields(), gaps=_gaps(examples, partitions, index))
+    slices = breakdown(examples, partitions, index)
+    if examples.scores is not None:
+        slices = with_scores(slices, examples, partitions, index)
+    disparity = Disparity(**slices.fields(), gaps=_gaps(examples, partitions, index))
     return disparity.with_known(
         positive_class=None if index is None else examples.classes[index],
         baseline=baseline,

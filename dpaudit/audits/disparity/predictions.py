@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.audits.disparity.measure import measure_disparity
+from dpaudit.audits.disparity.measure import measure_disparity, positive_index
 from dpaudit.audits.disparity.result import Baseline, DisparityResult
 from dpaudit.audits.disparity.spec import PredictionsSpec
 from dpaudit.data.column import Column, concatenate, tidy
@@ -23,12 +23,25 @@ from dpaudit.privacy.statement import Privacy
 def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
     """Read the table, and slice it."""
     data = spec.data
+    if spec.score and not spec.column:  # The scores then give the classes too.
+        threshold = 0.5 if spec.threshold is None else spec.threshold
+        spec = replace(
+            spec, column=spec.score, baseline_column=spec.baseline_column or spec.baseline_score, threshold=threshold
+        )
+    if spec.baseline_score and not (spec.score and spec.baseline_column):
+        raise InputError("--baseline-score needs --score, and beside --prediction also --baseline-prediction.")
     if not data.label or not spec.column:
         raise InputError("--predictions needs --label COL and --prediction COL, to name those two columns.")
     asked = {"--prediction": spec.column}
     if spec.baseline_column:
         asked["--baseline-prediction"] = spec.baseline_column
-    wanted = [data.label, *asked.values(), *data.group, *data.bin, *([data.user] if data.user else [])]
+    wanted = [
+        data.label,
+        *asked.values(),
+        *data.group,
+        *data.bin,
+        *filter(None, [data.user, spec.score, spec.baseline_score]),
+    ]
     table = read_table(spec.path, data, wanted, only_wanted=True)
     given = table.columns[table.find(spec.column, "--prediction")].names if spec.threshold is None else ()
     table, labels = labelled_rows(table, table.find(data.label, "--label"), data, given[:MAX_CLASSES])
@@ -37,9 +50,10 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
     label, prediction, *others = [_positions(column, classes, table, data) for column in (labels, *predicted)]
     users = read_users(table.columns[table.find(data.user, "--user")], table.name, data) if data.user else None
     examples = Examples(classes, label, read_groups(table, data), prediction, users=users)
+    examples = _with_scores(examples, table, spec.score, spec)
     baseline = None
     if others:
-        other = replace(examples, prediction=others[0])
+        other = _with_scores(replace(examples, prediction=others[0], scores=None), table, spec.baseline_score, spec)
         examples = examples.beside(other)
         baseline = Baseline(kind="predictions", accuracy=other.correct.mean())
     disparity = measure_disparity(examples, spec.positive, baseline)
@@ -51,6 +65,26 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
         privacy=Privacy.unknown("only the model's predictions were given"),
         setup=setup,
     )
+
+
+def _with_scores(examples: Examples, table: Table, name: str | None, spec: PredictionsSpec) -> Examples:
+    if name is None:
+        return examples
+    classes = examples.classes
+    positive = positive_index(classes, spec.positive)
+    if len(classes) != 2 or positive is None:
+        raise InputError(f"--score needs two classes; there are {listing(classes)}.")
+    header = table.find(name, "--score")
+    values = table.numbers(header, "--score takes probabilities.")
+    if (is_bad := ~((values >= 0) & (values <= 1))).any():
+        raise InputError(
+            f"{table.name}, line {table.lines[is_bad.argmax()]}: {header!r} is not a probability from 0 to 1. "
+            "For other scores, use --prediction with --threshold."
+        )
+    if _run_against(values, examples.label == positive):
+        notices.warn("scores-run-against", column=header, positive=classes[positive], other=classes[1 - positive])
+    columns = [1 - values, values] if positive else [values, 1 - values]
+    return replace(examples, scores=np.column_stack(columns))
 
 
 def _positions(column: Column, classes: list[str], table: Table, data: DataSpec) -> np.ndarray:

@@ -21,5 +21,7 @@ class PredictionsSpec:
     data: DataSpec
     column: str | None
     baseline_column: str | None = None
+    score: str | None = None
+    baseline_score: str | None = None
     threshold: float | None = None
     positive: str | None = None

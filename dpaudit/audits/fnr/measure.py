@@ -31,12 +31,12 @@ def piloted_subject(source: Source, data: DataSpec, asked: TrainingSpec) -> Subj
     Clip factors are measured on those weights. Like every audit figure, they are outside ε.
     """
     start = starting_point(source, data, replace(asked, seed=asked.audit_seed))
-    spec = plan_fit(start, replace(asked, seed=None))
-    privacy = spec.privacy()
+    spec = plan_fit(start, replace(asked, seed=asked.audit_seed))
+    privacy = replace(spec, seed=None).privacy()
     if asked.is_private and not kind_of(start.dataset.layout).has_known_features:
         pilot = spec.with_recipe(steps=min(spec.recipe.steps, PILOT_STEPS), average=0.9, freeze=0.0)
         fit(replace(pilot, seed=asked.audit_seed, inherited=Inheritance()), "Pilot run")
-    return Subject("not trained yet", start.model, start.dataset, privacy, asked, spec.recipe)
+    return Subject("not trained yet", spec.model, start.dataset, privacy, asked, spec.recipe)
 
 
 def measure_fnr(subject: Subject, what_if: bool) -> Fnr:

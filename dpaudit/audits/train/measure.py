@@ -1,15 +1,15 @@
 """Describing a run that has just ended."""
 
 from dpaudit.audits.train.result import Training
-from dpaudit.evaluation.slices import overall
+from dpaudit.evaluation.slices import Slice, overall
 from dpaudit.subject.training import Trained
 from dpaudit.training.spec import SavingSpec
 
 
-def describe_training(trained: Trained, saving: SavingSpec) -> Training:
-    """The run's test accuracy, recipe and files."""
+def describe_training(trained: Trained, saving: SavingSpec, measured: Slice | None = None) -> Training:
+    """The run's test accuracy, recipe and files. `measured` is its overall slice, if that is known already."""
     training = Training(
-        overall=overall(trained.subject.examples),
+        overall=measured or overall(trained.subject.examples),
         checkpoint=saving.out,
         train_seconds=trained.fitted.seconds,
         recipe=trained.fitted.recipe,

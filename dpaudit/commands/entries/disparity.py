@@ -34,6 +34,8 @@ def _of_predictions(request: "Request", path: str) -> "DisparityResult":
         data=resolve.data(settings),
         column=settings.prediction,
         baseline_column=settings.baseline_prediction,
+        score=settings.score,
+        baseline_score=settings.baseline_score,
         threshold=settings.threshold,
         positive=settings.positive,
     )
@@ -69,7 +71,7 @@ COMMAND = Command(
     ),
     common=(
         *("twin", "baseline", "data", "label", "group", "bin", "arch", "positive"),
-        *("predictions", "prediction", "threshold", "policy", "report", "as_json"),
+        *("predictions", "prediction", "score", "threshold", "policy", "report", "as_json"),
     ),
     run=_run,
     result="dpaudit.audits.disparity.result:DisparityResult",

@@ -18,9 +18,10 @@ def _run(request: "Request") -> Answer:
     from dpaudit.commands import resolve
 
     subject, settings = trained.subject, request.settings
-    result = TrainResult(**describe_training(trained, resolve.saving(settings)).fields(), **subject.common())
-    figures = Figures(subject.privacy, disparity=disparity_of(subject, resolve.disparity(settings)))
-    return Answer(result.holding(subject.model), figures)
+    disparity = disparity_of(subject, resolve.disparity(settings))
+    training = describe_training(trained, resolve.saving(settings), disparity.overall)
+    result = TrainResult(**training.fields(), **subject.common())
+    return Answer(result.holding(subject.model), Figures(subject.privacy, disparity=disparity))
 
 
 COMMAND = Command(

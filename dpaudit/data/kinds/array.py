@@ -41,11 +41,21 @@ class ArrayKind(Kind):
         if x.dtype != np.uint8:
             _check_bounds(x, layout, name)
             return x
+        if layout.has_measured_bounds:  # The bounds are not in a release, but the scale is.
+            return x if layout.scale == [1] else x.astype(np.float32)
         if layout.bounds == (0, 255):
             return x.astype(np.float32)
         if layout.bounds != (0, 1):
             raise InputError(f"{name} holds 8-bit images, but the model was trained on other units. Convert them.")
         return x
+
+    def for_release(self, layout: Layout) -> Layout:
+        return layout.replace(bounds=None) if layout.has_measured_bounds else layout
+
+    def from_release(self, layout: Layout, x: np.ndarray) -> Layout:
+        if not layout.has_measured_bounds:
+            return layout
+        return layout.replace(bounds=(0.0, 1.0) if x.dtype == np.uint8 else self.guess_bounds(x.min(), x.max()))
 
     def stand_ins(self, layout: Layout, like: np.ndarray, count: int) -> np.ndarray:
         largest = 255 if like.dtype == np.uint8 else 1

@@ -34,7 +34,12 @@ class TableKind(Kind):
         return table_features.encode(part.table, layout.features, spec.keep_case)
 
     def fits(self, layout: Layout) -> bool:
-        return layout.shape == (len(layout.features),)
+        learnt = [each for each in layout.features if each.shares is not None]
+        return (
+            layout.shape == (len(layout.features),)
+            and len(learnt) in (0, len(layout.features))
+            and all(map(_is_whole, learnt))
+        )
 
     def stand_ins(self, layout: Layout, like: np.ndarray, count: int) -> np.ndarray:
         rng = np.random.default_rng(0)
@@ -46,8 +51,9 @@ class TableKind(Kind):
         return x
 
     def for_release(self, layout: Layout) -> Layout:
-        """A column's least and greatest values are single people's."""
+        """A column's least and greatest values are single people's, and so can be a category that was not named."""
         features = [each.replace(low=0, high=0) if _has_measured_range(each) else each for each in layout.features]
+        features = [each if each.named is None else each.replace(categories=each.named) for each in features]
         return layout.replace(features=features)
 
     def from_release(self, layout: Layout, x: np.ndarray) -> Layout:
@@ -72,3 +78,11 @@ class TableKind(Kind):
 
 def _has_measured_range(feature: Feature) -> bool:
     return feature.categories is None and not feature.declared
+
+
+def _is_whole(learnt: Feature) -> bool:
+    if len(learnt.shares or ()) != learnt.slot_count or not all(0 <= share <= 1 for share in learnt.shares or ()):
+        return False
+    if learnt.categories is None:
+        return learnt.knots is not None and bool((np.diff(learnt.knots) > 0).all())
+    return learnt.named is not None and learnt.knots is None

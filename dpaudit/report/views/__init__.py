@@ -22,6 +22,12 @@ def body(result: Result) -> list[Block]:
     return _view(result).blocks(result)
 
 
+def stands_alone(result: Result) -> bool:
+    """Whether its view gives its own account of the privacy."""
+    return getattr(_view(result), "STANDS_ALONE", False)
+
+
 def terminal_blocks(result: Result) -> list[Block]:
     """A terminal is read from the bottom, so the verdict comes last."""
-    return [*body(result), *privacy_blocks(result.privacy), *gate_blocks(result)]
+    privacy = [] if stands_alone(result) else privacy_blocks(result.privacy)
+    return [*body(result), *privacy, *gate_blocks(result)]

@@ -8,11 +8,12 @@ from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Slice
 from dpaudit.evaluation.worst import worst_first
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, percent, span
+from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, percent, signed_points, span
 from dpaudit.report.views.common import by_columns, overall_text, slice_sets, slice_table
 
 TITLE = "Disparity report"
 _PLOTTED = 24
+_CURVES = 6
 
 
 def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
@@ -34,7 +35,7 @@ def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
         for header, slices in by_columns(result.by_group).items():
             table = _rates_table(header, slices)
             found.append(PageOnly([table]) if slices[0].is_intersection else table)
-    found += _gap_blocks(result) + _tail_blocks(result)
+    found += _score_blocks(result) + _gap_blocks(result) + _tail_blocks(result)
     return [*found, Text(who_is_hurt(result), "strong")] if conclude else found
 
 
@@ -54,6 +55,32 @@ def _rates_table(header: str, slices: list[Slice]) -> Table:
         for each in slices
     ]
     return Table([header, "Selected", "True positive", "False positive"], rows)
+
+
+def _score_blocks(result: Disparity) -> list[Block]:
+    if result.overall.brier is None:
+        return []
+    slices = [result.overall, *(each for each in result.single_groups if each.n)]
+    found: list[Block] = [Text("How good the probabilities are, in points:"), _score_table("Scores", slices, "")]
+    if result.overall.brier_cost is not None:
+        found.append(_score_table("Cost", slices, "_cost"))
+    for header, groups in (by_columns(slices[1:]) or {"": slices}).items():
+        largest = sorted(groups, key=lambda each: -each.n)[:_CURVES]
+        caption = f"Reliability{header and f' by {header}'}: honest probabilities lie on the diagonal"
+        found.append(Plot(caption, partial(drawing.reliability_curves, largest), 3.4))
+    return found
+
+
+def _score_table(header: str, slices: list[Slice], suffix: str) -> Table:
+    rows = []
+    for each in slices:
+        row = [each.title]
+        for name in ("auc", "brier", "calibration_error"):
+            value = getattr(each, name + suffix)
+            row.append(signed_points(value) if suffix else percent(value).rstrip("%"))
+            row.append(span(getattr(each, f"{name}{suffix}_ci"), ".." if suffix else "-"))
+        rows.append(row)
+    return Table([header, "AUC", "95% CI", "Brier", "95% CI", "Calib.", "95% CI"], rows)
 
 
 def _named(kind: str, gaps: GapSet) -> list[tuple[str, Gap]]:

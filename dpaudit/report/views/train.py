@@ -1,7 +1,7 @@
 """The view of `train`."""
 
 from dpaudit.audits.train.result import Training
-from dpaudit.report.blocks import Block, Heading, Text
+from dpaudit.report.blocks import Block, Heading, Text, decimals
 from dpaudit.report.views.common import overall_text
 
 TITLE = "Training report"
@@ -19,6 +19,10 @@ def blocks(result: Training) -> list[Block]:
             "quiet",
         ),
     ]
+    overall = result.overall
+    if overall.auc is not None:
+        figures = (decimals(value, 3) for value in (overall.auc, overall.loss, overall.calibration_error))
+        found.insert(2, Text("AUC is {}, log loss {}, and calibration error {}.".format(*figures)))
     if result.checkpoint:
         found.append(
             Text(f"Saved {result.checkpoint}. It can identify training rows, so keep it as private as the data.")

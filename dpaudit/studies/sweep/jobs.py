@@ -151,4 +151,4 @@ class Keys:
 
 def _untrained_donor(public: Dataset, asked: TrainingSpec) -> Donor:
     """Enough to plan a twin with, since its plan does not depend on the values of the weights."""
-    return Donor.of(new_model(public, asked.with_model(tune=None)))
+    return Donor.of(new_model(public, replace(asked.with_model(tune=None), preprocessing="data")))

@@ -14,10 +14,10 @@ from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier, ModelSpec
 from dpaudit.notices import Notice
 from dpaudit.privacy.accounting import calibrate
-from dpaudit.privacy.ledger import Entry, Ledger, history_of
+from dpaudit.privacy.ledger import Entry, Ledger, history_of, left_for_noise
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.clipping import CLIPPING_RULES, FlatClipping, Noise
-from dpaudit.training.defaults import DEFAULT_CLIP, DEFAULT_EPSILON, complete_recipe, delta_for, private_learning_rate
+from dpaudit.training.defaults import DEFAULT_EPSILON, clip_for, complete_recipe, delta_for, private_learning_rate
 from dpaudit.training.engines.base import Engine, Masks, PlainEngine
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.recipe import Recipe
@@ -52,6 +52,7 @@ class Mechanism(ABC):
 
     unit: ClassVar[str] = "record"  # What ε protects.
     batches: ClassVar[str]  # As a recipe names it.
+    replaces: ClassVar[bool] = False  # Whether a neighbour swaps one unit for another.
     has_heads: ClassVar[bool] = False
     may_be_saved_midway: ClassVar[bool] = True
 
@@ -80,19 +81,19 @@ class Mechanism(ABC):
 
     def with_noise(self, target: PrivacyTarget, model: ModelSpec, earlier: Ledger) -> Self:
         """The mechanism made private. `earlier` is what has been spent on the same units already."""
-        noise = self._noise_for(target, earlier)
+        noise = self._noise_for(target, clip_for(target.clip, model), earlier)
         lr = self.recipe.lr or private_learning_rate(self.recipe, model, noise.multiplier, noise.clip)
         return replace(self, noise=noise, recipe=self.recipe.replace(lr=lr))
 
-    def _noise_for(self, target: PrivacyTarget, earlier: Ledger) -> Noise:
+    def _noise_for(self, target: PrivacyTarget, clip: float, earlier: Ledger) -> Noise:
         delta = delta_for(target.delta, self.units)
-        epsilon = target.epsilon or DEFAULT_EPSILON
-        sigma = target.sigma or calibrate(epsilon, self.sample_rate, self.recipe.steps, delta, history_of(earlier))
+        left, trifle = left_for_noise(earlier, delta)
+        epsilon = (target.epsilon or DEFAULT_EPSILON) - 2 * trifle
+        sigma = target.sigma or calibrate(epsilon, self.sample_rate, self.recipe.steps, left, history_of(earlier))
         count_multiplier = CLIPPING_RULES[self.recipe.clipping].count_multiplier(sigma)
         if count_multiplier and target.sigma is None:
             # The calibrated noise is that of the gradient and the count together.
             sigma = (sigma**-2 - count_multiplier**-2) ** -0.5 * (1 + 1e-9)
-        clip = target.clip or DEFAULT_CLIP
         if not 1e-15 < clip < 1e15 or not 1e-25 < clip * sigma < 1e25:
             raise InputError("--clip or --sigma is beyond what 32-bit floats hold exactly. Use a moderate value.")
         return Noise(multiplier=sigma, clip=clip, delta=delta, count_multiplier=count_multiplier)

@@ -33,6 +33,7 @@ class HiddenState(PoissonRecords):
     smoothness: float | None = None  # Known only for a run that is being planned.
 
     batches = "cyclic"
+    replaces = True
     may_be_saved_midway = False
 
     @classmethod
@@ -93,7 +94,7 @@ class HiddenState(PoissonRecords):
             return replace(self, noise=Noise(multiplier=multiplier, clip=clip, delta=delta))
 
         def epsilon_at(multiplier: float) -> float:
-            return spent_by((noised(multiplier).entry(),), delta).epsilon
+            return spent_by((*earlier, noised(multiplier).entry()), delta).epsilon
 
         return noised(target.sigma or solve_noise(epsilon_at, target.epsilon or DEFAULT_EPSILON, guess=10.0))
 

@@ -1,0 +1,1 @@
+"""The statement that a privacy officer needs."""

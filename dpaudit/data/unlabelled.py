@@ -1,0 +1,91 @@
+"""Records to score, which need no label."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.data.arrays import array_part, array_source, load_arrays
+from dpaudit.data.assemble import load_source
+from dpaudit.data.cifar import find_batches
+from dpaudit.data.column import Column
+from dpaudit.data.dataset import Layout, Part, Rows, Source
+from dpaudit.data.idx import find_idx
+from dpaudit.data.image_folder import SUFFIXES
+from dpaudit.data.kinds import kind_of
+from dpaudit.data.pixels import deep_range, read_pixels
+from dpaudit.data.sources import is_builtin
+from dpaudit.data.spec import DataSpec
+from dpaudit.data.table import Table
+from dpaudit.data.table_reader import read_table
+from dpaudit.data.table_source import read_users
+from dpaudit.data.transforms import pad_source
+from dpaudit.data.units import settle_units
+from dpaudit.errors import InputError, listing
+from dpaudit.files import read_bytes
+
+
+def read_unlabelled(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+    """The records as the model takes them, and where each came from: its line, its index or its file."""
+    if kind_of(layout).has_columns:
+        return _table_rows(spec, layout)
+    path = Path(spec.data)
+    if is_builtin(spec.data) or (path.is_dir() and (find_idx(path) or find_batches(path))):
+        return _array_rows(load_source(spec, layout), spec, layout)
+    if path.is_dir() or path.suffix.lower() in SUFFIXES:
+        return _image_rows(path, spec, layout)
+    arrays = load_arrays(io.BytesIO(read_bytes(spec.data)), spec.data)
+    key = next((key for key in ("x_test", "x", *(arrays if len(arrays) == 1 else ())) if key in arrays), None)
+    if key is None:
+        raise InputError(f"{spec.data} holds {listing(arrays) or 'nothing'}. It needs x or x_test.")
+    return _array_rows(source_of_array(arrays[key], spec, spec.data), spec, layout)
+
+
+def source_of_array(x: np.ndarray, spec: DataSpec, name: str) -> Source:
+    """An array of records as a source."""
+    return array_source(array_part(x, np.zeros(x.shape[:1], int), {}, spec, name), None)
+
+
+def rows_of_source(source: Source, spec: DataSpec, layout: Layout) -> Rows:
+    """A source's test split, or all of it, as the model takes it."""
+    source = settle_units(source, spec, layout)
+    if spec.pad:
+        source = pad_source(source, spec)
+    return _encoded(source.test or source.main, spec, layout)
+
+
+def _array_rows(source: Source, spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+    rows = rows_of_source(source, spec, layout)
+    return rows, list(range(len(rows)))
+
+
+def _encoded(part: Part, spec: DataSpec, layout: Layout) -> Rows:
+    x = kind_of(layout).encode(part, layout, spec, spec.data)
+    return Rows(x, np.zeros(len(x), np.int64), users=part.users)
+
+
+def _table_rows(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+    wanted = [*(each.name for each in layout.features), *([spec.user] if spec.user else [])]
+    table = read_table(spec.data, spec, wanted, only_wanted=True)
+    return rows_of_table(table, spec, layout), table.lines.tolist()
+
+
+def rows_of_table(table: Table, spec: DataSpec, layout: Layout) -> Rows:
+    """A table's rows as the model takes them. Columns match by name."""
+    users = read_users(table.columns[table.find(spec.user, "--user")], table.name, spec) if spec.user else None
+    return _encoded(Part(table, Column(np.zeros(len(table), np.int32), ("",)), users=users), spec, layout)
+
+
+def _image_rows(path: Path, spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+    if not kind_of(layout).is_picture:
+        raise InputError(f"The model expects {layout.kind} data, which {path} is not. Check --data.")
+    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files = [each for each in found if each.suffix.lower() in SUFFIXES and not each.name.startswith(".")]
+    if not files:
+        raise InputError(f"{path} holds no images. Check --data.")
+    channels, height, width = layout.shape
+    shape, deep = (channels, height - 2 * spec.pad, width - 2 * spec.pad), deep_range(files, spec.bounds)
+    x = np.stack([read_pixels(each, shape, deep) for each in files])
+    source = Source("image", Part(x, Column(np.zeros(len(x), np.int32), ("",))))
+    return rows_of_source(source, spec, layout), [str(each) for each in files]

@@ -1,0 +1,1 @@
+"""Learning a model's preprocessing with noise, so that ε covers it."""

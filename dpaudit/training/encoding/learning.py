@@ -1,0 +1,64 @@
+"""Deciding whether a model's preprocessing is learnt with noise, and giving the model what was learnt."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit import notices
+from dpaudit.data.dataset import Layout, Rows
+from dpaudit.data.kinds import kind_of
+from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
+from dpaudit.privacy.ledger import Ledger
+from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.building import untrained_copy
+from dpaudit.training.encoding import columns, scales
+from dpaudit.training.encoding.allowance import Looks, allow
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The whole run's ε and δ, of which the preprocessing takes a part."""
+
+    epsilon: float
+    delta: float
+    replaces: bool  # Whether a neighbour swaps one record for another.
+    by_user: bool
+
+
+def _has_knots(spec: ModelSpec) -> bool:
+    return kind_of(spec.layout).has_columns and spec.is_builtin
+
+
+def learn_privately(
+    model: Classifier, rows: Rows, budget: Budget, seed: int | None, saved: Layout | None = None
+) -> tuple[Classifier, Ledger]:
+    """The model with its preprocessing, and what that cost. A resumed run has its `saved` one, and looks no more."""
+    spec = model.spec
+    randomness = Randomness(seed, purpose="preprocessing")
+    x = _one_row_each(rows, randomness) if budget.by_user else rows.x
+    needs = columns.needs_of(spec.layout) if _has_knots(spec) else scales.needs_of(spec.layout, len(x))
+    looks, ledger = allow(needs, budget.epsilon, budget.delta, len(x), budget.replaces, randomness)
+    learn = columns.learn_columns if _has_knots(spec) else scales.learn_scales
+    layout, unaffordable = (saved, []) if saved else learn(spec.layout, x, looks)
+    if unaffordable:
+        notices.warn("columns-unaffordable", columns=unaffordable)
+    spec = spec.replace(layout=layout, preprocessing="private")
+    if _has_knots(spec):
+        return untrained_copy(build_classifier(spec), seed), ledger
+    return build_classifier(spec, model.net), ledger
+
+
+def _one_row_each(rows: Rows, randomness: Randomness) -> np.ndarray:
+    """One of each user's rows, at random, so that a user weighs as much as a record does."""
+    assert rows.users is not None
+    order = randomness.permutation(len(rows))
+    _, first = np.unique(rows.users.codes[order], return_index=True)
+    return rows.x[order[first]]
+
+
+def without_noise(model: Classifier, rows: Rows) -> Classifier:
+    """An untrained model whose preprocessing is learnt the same way from exact counts, for a twin."""
+    spec = model.spec
+    learn = columns.learn_columns if _has_knots(spec) else scales.learn_scales
+    spec = spec.replace(layout=learn(spec.layout, rows.x, Looks())[0], preprocessing=None)
+    return build_classifier(spec, None if spec.is_builtin else model.net)
