@@ -11,6 +11,7 @@ from dpaudit.privacy.ledger import Entry, Ledger
 from dpaudit.privacy.randomness import Randomness
 
 _LEAST_SHARE, _MOST_SHARE = 0.15, 0.35  # Of μ². Small tables need more.
+_ONE_SCALE_SHARE = 0.03  # For images, whose values all share one scale.
 _ROWS_PER_DEVIATION = 60  # What the first look aims for.
 _CATEGORY_DELTA = 0.1  # The share of δ for the chance that one person's category is named.
 _EXACT_DEVIATION = 1.0  # Without noise, counts are still held to this, so that single rows set no knots.
@@ -59,7 +60,7 @@ def allow(
     # A hidden-state ε is added to this one in full, so less is taken.
     whole = gaussian_mu(0.55 * epsilon, delta / 2) if replaces else gaussian_mu(epsilon, delta)
     wanted = 2 * first_count * (_ROWS_PER_DEVIATION / units / whole) ** 2
-    total = whole**2 * min(_MOST_SHARE, max(_LEAST_SHARE, wanted))
+    total = whole**2 * min(_MOST_SHARE, max(_ONE_SCALE_SHARE if needs == Needs(numbers=1) else _LEAST_SHARE, wanted))
     category_delta = _CATEGORY_DELTA * delta if needs.categories else None
     entries = []
 
