@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dpaudit.data.arrays import array_part, array_source
+from dpaudit.data.arrays import array_part, array_source, as_array
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
@@ -38,8 +38,8 @@ def _part(rows: Sequence[Any], spec: DataSpec) -> Part:
     if len(rows) not in (2, 3):
         raise InputError("Rows are given as (x, y) or (x, y, groups).")
     x, y, groups = (*rows, None)[:3]
-    named = {str(name): _array(values) for name, values in _by_name(groups).items()}
-    return array_part(_array(x), _array(y), named, spec, GivenRows.NAME)
+    named = {str(name): as_array(values) for name, values in _by_name(groups).items()}
+    return array_part(as_array(x), as_array(y), named, spec, GivenRows.NAME)
 
 
 def _by_name(groups: Any) -> Mapping[Any, Any]:
@@ -49,8 +49,3 @@ def _by_name(groups: Any) -> Mapping[Any, Any]:
     if isinstance(groups, Mapping) or hasattr(groups, "columns"):
         return dict(groups.items())
     return {getattr(groups, "name", None) or "group": groups}
-
-
-def _array(values: Any) -> np.ndarray:
-    # Made contiguous, since a tensor's memory format says nothing of what its axes mean.
-    return np.ascontiguousarray(values.detach().cpu().numpy() if hasattr(values, "detach") else values)

@@ -91,6 +91,12 @@ def _check_sizes(file: BinaryIO, name: str) -> None:
                 raise zlib.error(f"{entry.filename} is cut short")
 
 
+def as_array(values: Any) -> np.ndarray:
+    """A tensor, array or list from a Python caller, as an array."""
+    # Made contiguous, since a tensor's memory format says nothing of what its axes mean.
+    return np.ascontiguousarray(values.detach().cpu().numpy() if hasattr(values, "detach") else values)
+
+
 def array_source(main: Part, test: Part | None, like: Part | None = None) -> Source:
     """Images or other arrays, as `like` or else `main` shows them to be."""
     x = (like or main).features

@@ -15,7 +15,7 @@ from dpaudit.data.sources import read_source
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.splits import stratified_split, thinned
 from dpaudit.data.table import Table
-from dpaudit.data.transforms import pad_source
+from dpaudit.data.transforms import pad_source, shape_before_padding
 from dpaudit.data.units import settle_units
 from dpaudit.data.users import split_users
 from dpaudit.errors import InputError
@@ -25,8 +25,7 @@ from dpaudit.notices import Notice, caveat
 def load_source(spec: DataSpec, layout: Layout | None = None) -> Source:
     """Read --data, with its test split replaced by --test-data if that is given. Both are read to fit `layout`."""
     if layout and spec.pad and kind_of(layout).is_picture:
-        channels, height, width = layout.shape
-        layout = layout.replace(shape=(channels, height - 2 * spec.pad, width - 2 * spec.pad))
+        layout = layout.replace(shape=shape_before_padding(layout.shape, spec.pad))
     source = read_source(spec.data, spec, layout)
     if spec.test_data is None:
         return source

@@ -147,10 +147,10 @@ class Rows:
             digests += hashlib.sha1(record.tobytes(), usedforsecurity=False).digest()[:8]
         return np.frombuffer(digests, "<i8")
 
-    def owned_hashes(self) -> np.ndarray:
-        """A hash of each record together with its user's name."""
+    def owned_hashes(self, hashes: np.ndarray) -> np.ndarray:
+        """These rows' `hashes`, each mixed with its user's name."""
         assert self.users is not None
-        return self.hashes() ^ self.users.hashes()
+        return hashes ^ self.users.hashes()
 
 
 def _take_extras(of: Part | Rows, rows: np.ndarray) -> tuple[Column | None, np.ndarray | None]:

@@ -38,7 +38,7 @@ class Provenance:
         train, test = dataset.train.hashes(), dataset.test.hashes()
         files = {name: path for name, path in _paths(spec).items() if not is_builtin(path) and os.path.exists(path)}
         spec = spec.replace(**{name: os.path.abspath(path) for name, path in files.items()})
-        owned = None if dataset.train.users is None else np.unique(dataset.train.owned_hashes())
+        owned = None if dataset.train.users is None else np.unique(dataset.train.owned_hashes(train))
         digest = _digest(dataset, train, test)
         return cls(spec, digest, np.unique(train), duplicate_rate(test, train), _group_digests(dataset), owned)
 

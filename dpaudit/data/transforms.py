@@ -55,6 +55,12 @@ def pad_images(x: np.ndarray, border: int, noise: bool) -> np.ndarray:
     return padded
 
 
+def shape_before_padding(shape: tuple[int, ...], pad: int) -> tuple[int, ...]:
+    """The (channels, height, width) to read images at, so that they have `shape` once padded."""
+    channels, height, width = shape
+    return channels, height - 2 * pad, width - 2 * pad
+
+
 def pad_source(source: Source, spec: DataSpec) -> Source:
     """Both splits, with the border that `spec` asks for."""
 

@@ -20,7 +20,7 @@ from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_reader import read_table
 from dpaudit.data.table_source import read_users
-from dpaudit.data.transforms import pad_source
+from dpaudit.data.transforms import pad_source, shape_before_padding
 from dpaudit.data.units import settle_units
 from dpaudit.errors import InputError, listing
 from dpaudit.files import read_bytes
@@ -84,8 +84,8 @@ def _image_rows(path: Path, spec: DataSpec, layout: Layout) -> tuple[Rows, list[
     files = [each for each in found if each.suffix.lower() in SUFFIXES and not each.name.startswith(".")]
     if not files:
         raise InputError(f"{path} holds no images. Check --data.")
-    channels, height, width = layout.shape
-    shape, deep = (channels, height - 2 * spec.pad, width - 2 * spec.pad), deep_range(files, spec.bounds)
+    shape = shape_before_padding(layout.shape, spec.pad)
+    deep = deep_range(files, spec.bounds)
     x = np.stack([read_pixels(each, shape, deep) for each in files])
     source = Source("image", Part(x, Column(np.zeros(len(x), np.int32), ("",))))
     return rows_of_source(source, spec, layout), [str(each) for each in files]

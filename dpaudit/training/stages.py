@@ -143,7 +143,7 @@ def _require_same_unit(stage: Stage, unit: str, dataset: Dataset, train: np.ndar
         )
     if stage.hashes is None or stage.owned_hashes is None:
         return
-    has_moved = np.isin(train, stage.hashes) & ~np.isin(dataset.train.owned_hashes(), stage.owned_hashes)
+    has_moved = np.isin(train, stage.hashes) & ~np.isin(dataset.train.owned_hashes(train), stage.owned_hashes)
     if beyond_chance(has_moved, stage.duplicate_rate):
         raise InputError(
             f"{has_moved.sum():,} rows belonged to another {dataset.user_column!r} when the --init model was trained, "

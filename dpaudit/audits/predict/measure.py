@@ -6,6 +6,7 @@ import numpy as np
 
 from dpaudit.audits.predict.result import PredictResult, as_csv
 from dpaudit.data import unlabelled
+from dpaudit.data.arrays import as_array
 from dpaudit.data.dataset import Layout, Rows
 from dpaudit.data.frames import is_frame, table_of_frame
 from dpaudit.data.spec import DataSpec
@@ -57,8 +58,8 @@ def _records(records: Any, data: DataSpec, layout: Layout) -> tuple[Rows, list[A
             raise InputError("Name the rows to score with --data FILE, or --data - for standard input.")
         return unlabelled.read_unlabelled(data, layout)
     if not layout.features:
-        x = np.ascontiguousarray(records.detach().cpu() if hasattr(records, "detach") else records)
-        rows = unlabelled.rows_of_source(unlabelled.source_of_array(x, data, "x"), data, layout)
+        source = unlabelled.source_of_array(as_array(records), data, "x")
+        rows = unlabelled.rows_of_source(source, data, layout)
     elif is_frame(records):
         table = table_of_frame(records, [*(each.name for each in layout.features), *filter(None, [data.user])])
         rows = unlabelled.rows_of_table(table, data, layout)

@@ -1,4 +1,4 @@
-"""Deciding whether a model's preprocessing is learnt with noise, and giving the model what was learnt."""
+"""Learning a model's preprocessing, with noise or for a twin without, and giving the model what was learnt."""
 
 from dataclasses import dataclass
 
@@ -29,6 +29,11 @@ def _has_knots(spec: ModelSpec) -> bool:
     return kind_of(spec.layout).has_columns and spec.is_builtin
 
 
+def _learn(spec: ModelSpec, x: np.ndarray, looks: Looks) -> tuple[Layout, list[str]]:
+    learn = columns.learn_columns if _has_knots(spec) else scales.learn_scales
+    return learn(spec.layout, x, looks)
+
+
 def learn_privately(
     model: Classifier, rows: Rows, budget: Budget, seed: int | None, saved: Layout | None = None
 ) -> tuple[Classifier, Ledger]:
@@ -38,8 +43,7 @@ def learn_privately(
     x = _one_row_each(rows, randomness) if budget.by_user else rows.x
     needs = columns.needs_of(spec.layout) if _has_knots(spec) else scales.needs_of(spec.layout, len(x))
     looks, ledger = allow(needs, budget.epsilon, budget.delta, len(x), budget.replaces, randomness)
-    learn = columns.learn_columns if _has_knots(spec) else scales.learn_scales
-    layout, unaffordable = (saved, []) if saved else learn(spec.layout, x, looks)
+    layout, unaffordable = (saved, []) if saved else _learn(spec, x, looks)
     if unaffordable:
         notices.warn("columns-unaffordable", columns=unaffordable)
     spec = spec.replace(layout=layout, preprocessing="private")
@@ -59,6 +63,6 @@ def _one_row_each(rows: Rows, randomness: Randomness) -> np.ndarray:
 def without_noise(model: Classifier, rows: Rows) -> Classifier:
     """An untrained model whose preprocessing is learnt the same way from exact counts, for a twin."""
     spec = model.spec
-    learn = columns.learn_columns if _has_knots(spec) else scales.learn_scales
-    spec = spec.replace(layout=learn(spec.layout, rows.x, Looks())[0], preprocessing=None)
+    layout, _ = _learn(spec, rows.x, Looks())
+    spec = spec.replace(layout=layout, preprocessing=None)
     return build_classifier(spec, None if spec.is_builtin else model.net)
