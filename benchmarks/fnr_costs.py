@@ -2,7 +2,7 @@
 
     python benchmarks/fnr_costs.py --mnist FOLDER --fashion FOLDER --cifar FOLDER --adult FILE --costs costs.json
 
-A cost is the twin's test accuracy minus the mean of two private runs'. Finished settings are kept in --costs.
+A cost is a twin's test accuracy minus a private run's, for each of three seeds. Finished settings are kept in --costs.
 """
 
 import argparse
@@ -69,11 +69,11 @@ def source_of(data):
 
 
 def measure(dataset, settings):
-    runs = [train(dataset, settings.replace(seed=seed)).subject for seed in (0, 1)]
-    attach_baseline(runs[0], BaselineSpec(twin=True))
     costs = {}
-    for run in runs:
-        examples = run.examples.beside(runs[0].baseline.examples)
+    for seed in range(3):
+        run = train(dataset, settings.replace(seed=seed)).subject
+        attach_baseline(run, BaselineSpec(twin=True))
+        examples = run.examples.beside(run.baseline.examples)
         tables = breakdown(examples, partitions_of(examples))
         for each in tables.by_cell or tables.by_class:
             if each.n >= 30:  # Below that, a cost is mostly sampling noise.

@@ -37,6 +37,12 @@ class Record(BaseModel):
         """A copy with those of these fields that are not None, so that the others stay out of the JSON."""
         return self.replace(**{name: value for name, value in changes.items() if value is not None})
 
+    def with_optional(self, **changes: Any) -> Self:
+        """A copy with these fields changed. One that becomes None is left out of the JSON again."""
+        record = self.replace(**changes)
+        record.model_fields_set.difference_update(name for name, value in changes.items() if value is None)
+        return record
+
     def to_dict(self) -> dict[str, Any]:
         """The record as its JSON holds it."""
         return self.model_dump(mode="json", by_alias=True)

@@ -94,12 +94,15 @@ def mean_interval(values: ArrayLike) -> Interval:
     return float(runs.mean() - half), float(runs.mean() + half)
 
 
+def widen_for_runs(rows: Limits, by_run: np.ndarray, least: float, tail: float = TAIL) -> Limits:
+    """Add the spread between training runs to limits that cover only the choice of test rows."""
+    runs, mean = len(by_run), by_run.mean(0)
+    half = special.stdtrit(runs - 1, 1 - tail) * by_run.std(0, ddof=1) / np.sqrt(runs)
+    low, high = mean - np.hypot(mean - rows[0], half), mean + np.hypot(rows[1] - mean, half)
+    return np.maximum(low, least), np.minimum(high, 1.0)
+
+
 def widen_for_seeds(rows: Interval, by_seed: ArrayLike, least: float) -> Interval:
-    """Add the spread between training runs to an interval that covers only the choice of test rows."""
-    runs = np.asarray(by_seed, float)
-    mean = runs.mean()
-    half = mean_interval(runs)[1] - mean
-    return (
-        float(max(least, mean - np.hypot(mean - rows[0], half))),
-        float(min(1.0, mean + np.hypot(rows[1] - mean, half))),
-    )
+    """The same for one figure."""
+    low, high = widen_for_runs((np.array(rows[0]), np.array(rows[1])), np.asarray(by_seed, float), least)
+    return float(low), float(high)

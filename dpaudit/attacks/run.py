@@ -11,13 +11,13 @@ from dpaudit.attacks.box import box_for
 from dpaudit.attacks.pgd import cross_entropy_pass, margin_pass
 from dpaudit.attacks.search import Search, Threat
 from dpaudit.attacks.spec import AttackSpec
-from dpaudit.attacks.stems import fast_stems
 from dpaudit.attacks.strong import STRONG_STAGES
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples, Scored
 from dpaudit.models.classifier import Classifier
 from dpaudit.models.probing import set_eval
+from dpaudit.models.stems import fast_stems
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.engines.choice import choose_chunk
 
@@ -78,7 +78,9 @@ class _Campaign:
                 broken_by[name] = before - int(self.standing.sum())
             masking = self._masking(has_no_gradient[self.standing], broken_by.get("square", 0))
         loss = None if self.spec.accuracy_only else self.loss.copy()
-        examples = replace(self.clean, prediction=self.prediction.copy(), loss=loss, scores=None)
+        examples = replace(
+            self.clean, prediction=self.prediction.copy(), loss=loss, scores=None, clean=self.clean, repeats=()
+        )
         return Attacked(threat.radius, examples, broken_by, masking)
 
     def _run_stage(self, name: str, threat: Threat) -> np.ndarray:

@@ -10,8 +10,8 @@ from dpaudit.privacy.accounting import calibrate, privacy_curve
 from dpaudit.privacy.ledger import ledger_of, spent_by
 from dpaudit.privacy.statement import Privacy, default_delta
 
-_NEIGHBOURS = "add or remove one record"
-_ASSUMPTIONS = [
+NEIGHBOURS = "add or remove one record"
+ASSUMPTIONS = [
     "Each record joins each batch independently (Poisson sampling). Shuffled batches are not covered.",
     "Each record's gradient is clipped, and every step's result may be seen.",
 ]
@@ -36,11 +36,7 @@ def budget(spec: Spec) -> BudgetResult:
     """The ε of a noise multiplier, or the noise multiplier for an ε."""
     if spec.sigma is None and spec.epsilon is None:
         raise InputError("budget dpsgd needs --sigma, or a target --epsilon.")
-    rate = _sample_rate(spec)
-    steps = _steps(spec, rate)
-    delta = spec.delta or default_delta(spec.records or 1)
-    if spec.records and delta >= 1 / spec.records:
-        notices.warn("delta-too-large", delta=delta, units=spec.records, advised=default_delta(spec.records))
+    rate, steps, delta = schedule_of(spec)
     z = spec.sigma or calibrate(spec.epsilon, rate, steps, delta)
     history = ((z, rate, steps),)
     ledger = ledger_of(history)
@@ -52,17 +48,26 @@ def budget(spec: Spec) -> BudgetResult:
         noise_multiplier=z,
         sample_rate=rate,
         steps=steps,
-        neighbours=_NEIGHBOURS,
+        neighbours=NEIGHBOURS,
         ledger=ledger,
     )
     return BudgetResult(
         kind="dpsgd",
         privacy=privacy,
-        neighbours=_NEIGHBOURS,
-        assumptions=_ASSUMPTIONS,
+        neighbours=NEIGHBOURS,
+        assumptions=ASSUMPTIONS,
         summary=f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, over {steps:,} steps at sample rate {rate:.4g}.",
         tradeoff=tradeoff(privacy_curve(history, delta), spec.fpr),
     )
+
+
+def schedule_of(spec: Spec) -> tuple[float, int, float]:
+    """The sample rate, the steps and δ."""
+    rate = _sample_rate(spec)
+    delta = spec.delta or default_delta(spec.records or 1)
+    if spec.records and delta >= 1 / spec.records:
+        notices.warn("delta-too-large", delta=delta, units=spec.records, advised=default_delta(spec.records))
+    return rate, _steps(spec, rate), delta
 
 
 def _sample_rate(spec: Spec) -> float:
@@ -71,7 +76,7 @@ def _sample_rate(spec: Spec) -> float:
             raise InputError("--sample-rate and --batch-size exclude each other; give only one.")
         return spec.sample_rate
     if spec.records is None or spec.batch_size is None:
-        raise InputError("budget dpsgd needs --sample-rate, or --records and --batch-size.")
+        raise InputError("This budget needs --sample-rate, or --records and --batch-size.")
     if spec.batch_size > spec.records:
         raise InputError("--batch-size cannot exceed --records. Lower it.")
     return spec.batch_size / spec.records
@@ -81,5 +86,5 @@ def _steps(spec: Spec, rate: float) -> int:
     if spec.steps:
         return spec.steps
     if spec.epochs is None or spec.epochs / rate > 10**9:
-        raise InputError("budget dpsgd needs --steps or --epochs, for at most a billion steps.")
+        raise InputError("This budget needs --steps or --epochs, for at most a billion steps.")
     return max(1, round(spec.epochs / rate))

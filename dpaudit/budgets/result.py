@@ -37,6 +37,7 @@ class BudgetResult(Result):
     summary: str
     tradeoff: list[Attainable] | None = None
     series: list[Series] | None = None
+    compared: dict[str, float] | None = None  # The ε of something else, to set beside this one.
     refused: dict[str, str] | None = None
 
 

@@ -36,6 +36,7 @@ class Command:
     options: tuple[str, ...]  # It takes these, and refuses any other.
     common: tuple[str, ...]  # Those that `--help` shows.
     flag_defaults: dict[str, Any] = field(default_factory=dict)  # For the command line alone.
+    writes: Callable[[config.Settings], list[str | None]] | None = None  # Its files, if it names them itself.
     run: Callable[["Request"], Answer]  # It imports what it needs itself, so that `--help` stays quick.
     printed: Callable[[Any], str | None] | None = None  # What to print of a result in place of its view, if anything.
     result: str  # Its result's class, as `module:name`.

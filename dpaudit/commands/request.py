@@ -53,8 +53,11 @@ class Request:
             raise InputError("This needs the path of a checkpoint or a release. Save one with `out=` or `release=`.")
         return self.model
 
-    def open(self, retrains: bool = False) -> "Subject":
-        """The model given, with its data. A command that `retrains` models like it has a use for --lr."""
+    def open(self, retrains: bool = False, reuses_options: bool = False) -> "Subject":
+        """The model given, with its data. A command that `retrains` models like it has a use for --lr.
+
+        One that `reuses_options` trains a new model by all of them.
+        """
         if self.model is None:
             raise InputError("Name a model file, as in `dpaudit disparity model.pt`, or make one with `dpaudit train`.")
         from dpaudit.subject.opening import open_subject
@@ -62,7 +65,7 @@ class Request:
         source = self.source() if self.rows else None
         subject = open_subject(self.model, resolve.opening(self.settings), source, self.accountant)
         unused = [name for name in _TRAINING_ONLY if name in self.settings.flags and not (retrains and name == "lr")]
-        if unused:
+        if unused and not reuses_options:
             notices.warn("options-unused", flags=[flag_of(name) for name in unused])
         return subject
 

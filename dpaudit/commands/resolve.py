@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar
 
 from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.cause.spec import CauseSpec
 from dpaudit.audits.disparity.spec import DisparitySpec
 from dpaudit.audits.membership.spec import MembershipSpec
 from dpaudit.config import DataOptions, Settings
@@ -42,6 +43,7 @@ def training(settings: Settings) -> TrainingSpec:
         is_private=not settings.no_privacy,
         mechanism=_mechanism(settings),
         preprocessing=settings.preprocessing,
+        centring=settings.centring,
         compute=by_name(Compute, settings),
         seed=settings.seed,
     )
@@ -100,6 +102,11 @@ def executor(settings: Settings) -> ExecutorSpec:
 def membership(settings: Settings) -> MembershipSpec:
     """Which membership attacks to run."""
     return MembershipSpec(tuple(settings.attack), settings.references, settings.split_seed, executor(settings))
+
+
+def cause(settings: Settings) -> CauseSpec:
+    """How to measure the cause of a cost."""
+    return CauseSpec(settings.seeds or 3, executor(settings), settings.twin_lr)
 
 
 def public(settings: Settings) -> PublicSpec:

@@ -45,7 +45,9 @@ def _refuse_if_foreign(command: Command, key: str) -> None:
 def outputs_of(command: Command, request: Request) -> list[str]:
     """Every file that this call will write."""
     paths: list[str | None] = list(request.settings.report)
-    if "out" in command.options and (request.model is None or command.takes_module or command.rows == "unlabelled"):
+    if command.writes:
+        paths += command.writes(request.settings)
+    elif "out" in command.options and (request.model is None or command.takes_module or command.rows == "unlabelled"):
         saving = resolve.saving(request.settings)
         paths += [saving.out, saving.release, saving.heads]
     return [path for path in paths if path]

@@ -10,6 +10,7 @@ from dpaudit.config.audit_options import (
     PredictionOptions,
     PretrainOptions,
     RunOptions,
+    SearchOptions,
     SweepOptions,
 )
 from dpaudit.config.data_options import ColumnOptions, DataOptions, SourceOptions, SyntheticOptions, UserOptions
@@ -42,6 +43,7 @@ __all__ = [
     "RemedyOptions",
     "RunOptions",
     "SaveOptions",
+    "SearchOptions",
     "Settings",
     "SourceOptions",
     "SweepOptions",

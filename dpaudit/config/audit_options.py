@@ -67,7 +67,9 @@ class AttackOptions(Options):
 class PretrainOptions(Options):
     """Pre-training"""
 
-    public_data: PathText | None = option(None, "SOURCE", "Public data with the same inputs.")
+    public_data: PathText | None = option(
+        None, "SOURCE", "Public data with the same inputs, to pre-train or search on."
+    )
     public_fraction: OpenShare = option(0.2, "SHARE", "Otherwise, the share of training rows taken as public.")
     shift: Annotated[list[Number], CommaListed, Distinct] = option(
         [], "AMOUNT", "How far the public and the private data are apart. Repeats."
@@ -79,6 +81,15 @@ class PretrainOptions(Options):
     seeds: Annotated[Count, Field(le=1000)] | None = option(
         None, "N", "Runs of each arm or setting. By default 3, or 5 for compare-pretrain on synthetic data."
     )
+
+
+class SearchOptions(Options):
+    """Searching for a remedy"""
+
+    goal: Literal["worst-slice", "cost-gap", "robustness"] = option(
+        "worst-slice", "GOAL", "What to improve: worst-slice, cost-gap or robustness."
+    )
+    max_accuracy_loss: Share = option(0.05, "SHARE", "The overall accuracy that a remedy may give up.")
 
 
 class SweepOptions(Options):
@@ -108,6 +119,7 @@ class AuditOptions(Options):
     skip: Annotated[list[Literal["twin", "fnr", "attack"]], CommaListed] = option(
         [], "SECTION", "Leave out twin, fnr or attack. Repeats."
     )
+    explain: bool = option(False, "", "Measure whether clipping or noise causes the cost, which trains more models.")
     membership: bool = option(False, "", "Add membership inference, which trains reference models.")
     against: PathText | None = option(None, "REPORT", "An earlier JSON report; a regression from it fails.")
 

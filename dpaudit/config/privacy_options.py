@@ -62,6 +62,10 @@ class BudgetOptions(Options):
     fpr: Annotated[list[OpenShare], CommaListed, Distinct] = option(
         [], "RATE", "dpsgd, shuffle: a false-positive rate to tabulate. Repeats."
     )
+    runs: Annotated[Number, Field(ge=1, le=10**6)] | None = option(None, "N", "tuning: the mean number of runs.")
+    run_distribution: Literal["logarithmic", "geometric", "poisson"] = option(
+        "logarithmic", "NAME", "tuning: what their number is drawn from: logarithmic, geometric or poisson."
+    )
     convexity: Positive | None = option(None, "LAMBDA", "hidden-state: the loss's strong convexity.")
     smoothness: Positive | None = option(None, "BETA", "hidden-state: the loss's smoothness.")
     gaussian_start: bool = option(False, "", "hidden-state: the start is N(0, 2σ²/λ), as Chourasia et al. require.")

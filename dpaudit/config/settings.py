@@ -14,6 +14,7 @@ from dpaudit.config.audit_options import (
     PredictionOptions,
     PretrainOptions,
     RunOptions,
+    SearchOptions,
     SweepOptions,
 )
 from dpaudit.config.data_options import ColumnOptions, DataOptions, SourceOptions, UserOptions
@@ -50,6 +51,7 @@ class Settings(
     PredictionOptions,
     AttackOptions,
     PretrainOptions,
+    SearchOptions,
     SweepOptions,
     MembershipOptions,
     CanaryOptions,

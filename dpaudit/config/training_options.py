@@ -10,6 +10,7 @@ from dpaudit.config.values import (
     Count,
     Decay,
     Distinct,
+    Mapped,
     NonNegative,
     Numbers,
     OpenShare,
@@ -81,6 +82,14 @@ class RecipeOptions(Options):
 class RemedyOptions(Options):
     """Remedies"""
 
+    balance: bool = option(False, "", "Aim at equal accuracy across classes, by centring and a shift of the logits.")
+    centring: Literal["auto", "always", "never"] = option(
+        "auto", "auto|always|never", "Centre the features with noise, within ε. auto does so where it is known to help."
+    )
+    class_weight: Annotated[dict[Text, Annotated[Positive, Field(le=1e6)]], Mapped] = option(
+        {}, "CLASS=W", "Multiply this class's loss by W, before any clipping. Repeats."
+    )
+    adversarial: NonNegative = option(0.0, "R", "Train on adversarial examples of this L∞ radius, in attack's units.")
     clipping: Literal["flat", "automatic", "global-adapt"] = option("flat", "RULE", "flat, automatic or global-adapt.")
     adapt_rate: OpenShare = option(0.1, "SHARE", "For global-adapt: the share of gradients meant to be near its bound.")
     freeze: Decay = option(0.0, "SHARE", "Freeze this share of hidden units, those that contribute least.")

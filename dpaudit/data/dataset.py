@@ -13,6 +13,9 @@ from dpaudit.data.table import Table
 from dpaudit.notices import Notice
 from dpaudit.record import Interval, Record
 
+# For a column that the budget could not afford. They cost nothing, and still tell small from large.
+FIXED_KNOTS = [-1e4, -10.0, 0.0, 1.0, 10.0, 100.0, 1e4, 1e7]
+
 
 @dataclass(frozen=True)
 class Part:

@@ -39,6 +39,23 @@ class Examples:
     scores: np.ndarray | None = None  # (rows, classes): the probability that the model gives each class.
     users: Column | None = None
     baseline: "Examples | None" = None  # A non-private model's table on the same rows.
+    clean: "Examples | None" = None  # For a table under attack, the one without.
+    repeats: tuple["Examples", ...] = ()  # The tables of further runs of the same recipe.
+
+    @classmethod
+    def of_runs(cls, runs: list["Examples"]) -> "Examples":
+        """One table for several runs of a recipe. Its metrics are their means, and its intervals cover their spread."""
+        return replace(runs[0], repeats=tuple(runs[1:]))
+
+    @property
+    def runs(self) -> list["Examples"]:
+        """The table of each run."""
+        return [self, *self.repeats]
+
+    @property
+    def accuracy(self) -> float:
+        """The mean over all rows and runs."""
+        return float(np.mean([run.correct for run in self.runs]))
 
     def __len__(self) -> int:
         return len(self.label)

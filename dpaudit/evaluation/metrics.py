@@ -4,8 +4,10 @@ found = estimate(accuracy(examples), partitions.classes)
 found.values, found.limits()  # Each class's accuracy, and the two ends of each interval.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from dpaudit.data.column import Column
 from dpaudit.evaluation.clusters import design_effects, straddle
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import Partition
+
+Form = Literal["rate", "difference", "mean"]
 
 
 @dataclass(frozen=True)
@@ -24,40 +28,54 @@ class Metric:
     """
 
     values: np.ndarray
-    form: Literal["rate", "difference", "mean"]
+    form: Form
     counted: np.ndarray | None = None  # Every row, by default.
     rows_needed: str = "test rows"  # What a slice lacks if none of its rows counts.
     lower_is_better: bool = False
     users: Column | None = None  # Rows of one user are not independent.
+    by_run: np.ndarray | None = None  # With several training runs, `values` is the mean of these.
+
+
+def across_runs(examples: Examples, values_of: Callable[[Examples], np.ndarray], form: Form, **details: Any) -> Metric:
+    """The metric whose values in each run are given by `values_of`."""
+    return _of_runs([values_of(run) for run in examples.runs], form, users=examples.users, **details)
+
+
+def _of_runs(runs: list[np.ndarray], form: Form, **details: Any) -> Metric:
+    if len(runs) == 1:
+        return Metric(runs[0], form, **details)
+    return Metric(np.mean(runs, 0), form, by_run=np.array(runs, float), **details)
 
 
 def accuracy(examples: Examples) -> Metric:
     """The share of rows that the model gets right."""
-    return Metric(examples.correct, "rate", users=examples.users)
+    return across_runs(examples, lambda run: run.correct, "rate")
 
 
 def privacy_cost(examples: Examples) -> Metric:
     """The baseline's accuracy minus the model's, row by row."""
     assert examples.baseline is not None
-    lost = examples.baseline.correct.astype(np.int8) - examples.correct
-    return Metric(lost, "difference", lower_is_better=True, users=examples.users)
+    pairs = zip(examples.runs, itertools.cycle(examples.baseline.runs))
+    lost = [baseline.correct.astype(np.int8) - run.correct for run, baseline in pairs]
+    return _of_runs(lost, "difference", lower_is_better=True, users=examples.users)
 
 
 def selection_rate(examples: Examples, positive: int) -> Metric:
     """The share of rows that are predicted positive."""
-    return Metric(examples.prediction == positive, "rate", users=examples.users)
+    return across_runs(examples, lambda run: run.prediction == positive, "rate")
 
 
 def true_positive_rate(examples: Examples, positive: int) -> Metric:
     """The share of positive rows that are predicted positive."""
-    selected, is_positive = examples.prediction == positive, examples.label == positive
-    return Metric(selected, "rate", is_positive, "positive test rows", users=examples.users)
+    return replace(
+        selection_rate(examples, positive), counted=examples.label == positive, rows_needed="positive test rows"
+    )
 
 
 def false_positive_rate(examples: Examples, positive: int) -> Metric:
     """The share of negative rows that are predicted positive."""
-    selected, is_negative = examples.prediction == positive, examples.label != positive
-    return Metric(selected, "rate", is_negative, "negative test rows", lower_is_better=True, users=examples.users)
+    selected = selection_rate(examples, positive)
+    return replace(selected, counted=examples.label != positive, rows_needed="negative test rows", lower_is_better=True)
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,7 @@ class Estimates:
     losses: np.ndarray  # The sum of the negative ones, negated.
     inflation: np.ndarray  # Of the variance, by rows that share a user. It is 1 without users.
     slices_share_users: bool = False
+    by_run: np.ndarray | None = None  # (runs, slices)
 
     @property
     def values(self) -> np.ndarray:
@@ -83,6 +102,12 @@ class Estimates:
 
     def limits(self, tail: float = stats.TAIL) -> stats.Limits:
         """The ends of each slice's interval."""
+        limits = self._limits_for_rows(tail)
+        if self.by_run is None:
+            return limits
+        return stats.widen_for_runs(limits, self.by_run, -1 if self.metric.form == "difference" else 0, tail)
+
+    def _limits_for_rows(self, tail: float) -> stats.Limits:
         gains, losses = self.gains / self.inflation, self.losses / self.inflation
         if self.metric.form == "difference":
             return stats.paired_limits(gains, losses, self.effective_n, tail)
@@ -96,12 +121,16 @@ def estimate(metric: Metric, partition: Partition) -> Estimates:
     gains = partition.count(np.maximum(values, 0))
     losses = gains - partition.count(values)
     n = partition.count(metric.counted).astype(int)
+    by_run = None
+    if metric.by_run is not None:
+        counted = metric.by_run if metric.counted is None else metric.by_run * metric.counted
+        by_run = np.array([partition.count(run) for run in counted]) / np.maximum(n, 1)
     if metric.users is None:
-        return Estimates(metric, n, gains, losses, np.ones(len(n)))
+        return Estimates(metric, n, gains, losses, np.ones(len(n)), by_run=by_run)
     rows = slice(None) if metric.counted is None else metric.counted
     slices, users = partition.codes[rows], metric.users.codes[rows]
     inflation = design_effects(metric.values[rows], users, slices, len(n))
-    return Estimates(metric, n, gains, losses, inflation, straddle(users, slices))
+    return Estimates(metric, n, gains, losses, inflation, straddle(users, slices), by_run)
 
 
 def clearly_worse(first: Examples, second: Examples) -> bool:

@@ -50,6 +50,7 @@ class Slice(Keyed):
     accuracy: float | None
     ci: Interval | None
     loss: float | None
+    clean_accuracy: float | None = None  # Under attack: the same rows' accuracy without it.
     baseline_accuracy: float | None = None
     privacy_cost: float | None = None
     privacy_cost_ci: Interval | None = None
@@ -106,6 +107,8 @@ class Breakdown(Record):
 def _metrics_of(examples: Examples, positive: int | None) -> dict[str, Metric]:
     """Every metric that this table allows, by its field in a `Slice`."""
     found = {"accuracy": metrics.accuracy(examples)}
+    if examples.clean is not None:
+        found["clean_accuracy"] = Metric(examples.clean.correct, "mean")
     if examples.loss is not None:
         found["loss"] = Metric(examples.loss, "mean")
     if examples.baseline is not None:

@@ -14,6 +14,7 @@ from dpaudit.data.table_features import encode
 from dpaudit.errors import InputError, suggest
 from dpaudit.models.architectures import ARCHITECTURES, logistic_layer
 from dpaudit.models.backbones import BackboneSpec, backbone_network
+from dpaudit.models.centring import Centre, Centring
 from dpaudit.models.knots import KnotEncoder
 from dpaudit.models.personal import PersonalHeads
 from dpaudit.models.preprocessing import Arrange, FixedLength, Scattering, Standardise, TableEncoder
@@ -36,6 +37,8 @@ class ModelSpec(Record):
     feature_norm: float | None = Field(default=None, gt=0)  # The last layer's inputs are scaled to this length.
     personal: bool = False  # The network is a body only, and each user has a head of their own.
     preprocessing: Literal["pending", "private"] | None = None  # Whether it is to be, or was, learnt with noise.
+    centring: Centring | None = None
+    shift: list[float] | None = None  # What --balance adds to each class's logit.
     # For networks that dpaudit did not build:
     input_form: str = "plain"
     outputs: Literal["logits", "probabilities"] = "logits"
@@ -46,6 +49,19 @@ class ModelSpec(Record):
     def is_builtin(self) -> bool:
         """Whether it can be rebuilt without the user's code."""
         return self.arch in ARCHITECTURES or self.backbone is not None
+
+
+class Shift(nn.Module):
+    """Adds a constant to each class's logit."""
+
+    amounts: Tensor
+
+    def __init__(self, amounts: list[float]) -> None:
+        super().__init__()
+        self.register_buffer("amounts", torch.tensor(amounts), persistent=False)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits + self.amounts
 
 
 class AsLogits(nn.Module):
@@ -91,18 +107,60 @@ class Classifier(nn.Module):
             head.requires_grad_()
             if type(net) is nn.Sequential and head in list(net):
                 self.frozen = list(net).index(head)
+        self.set_centring(spec.centring)
+        self.set_shift(spec.shift)
 
-    def _layers(self) -> list[nn.Module]:
-        return list(self.net.children()) if self.frozen else [self.net]
+    def set_centring(self, centring: Centring | None) -> None:
+        """Centre the features in this way from now on, or not at all."""
+        self.spec = self.spec.with_optional(centring=centring)
+        self.centre = Centre(centring).to(self._device()) if centring else None
 
-    def prepare(self, x: Tensor) -> Tensor:
-        """Records through every step that never trains."""
+    def set_shift(self, amounts: list[float] | None) -> None:
+        """Add these to the logits from now on, or nothing."""
+        self.spec = self.spec.with_optional(shift=amounts)
+        self.shift = Shift(amounts).to(self._device()) if amounts else None
+
+    def _device(self) -> torch.device:
+        return next((parameter.device for parameter in self.net.parameters()), torch.device("cpu"))
+
+    def _layers(self) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
+        """What follows `steps`: the layers whose outputs can be kept, a centring of those outputs, and the rest."""
+        is_before_head = self.spec.centring is not None and self.spec.centring.before_head
+        layers = list(self.net.children()) if self.frozen or is_before_head else [self.net]
+        fixed, rest = layers[: self.frozen], [*layers[self.frozen :], self.as_logits]
+        if self.shift is not None:
+            rest.append(self.shift)
+        if self.centre is None:
+            return fixed, [], rest
+        if is_before_head == bool(self.frozen):
+            return fixed, [self.centre], rest
+        # --init with --tune has changed which layers train since the centring was learnt.
+        if self.frozen:
+            return [self.centre, *fixed], [], rest
+        rest.insert(len(layers) - 1, self.centre)
+        return [], [], rest
+
+    @property
+    def centres_trained_inputs(self) -> bool:
+        """Whether a centring stands just before the first layer that trains, so that fresh weights can have another."""
+        return bool(self._layers()[1])
+
+    def features(self, x: Tensor) -> Tensor:
+        """Records through every step that never trains, but for a last centring."""
         x = self.steps(x.float().div_(255) if x.dtype == torch.uint8 else x)
         if self.spec.is_builtin and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
-        for layer in self._layers()[: self.frozen]:
+        for layer in self._layers()[0]:
             x = layer(x)
         return x
+
+    def centred(self, features: Tensor) -> Tensor:
+        """What `features` gave, as the first trained layer takes it."""
+        return self.centre(features) if self.centre is not None and self.centres_trained_inputs else features
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """Records through every step that never trains."""
+        return self.centred(self.features(x))
 
     @property
     def is_costly_to_prepare(self) -> bool:
@@ -110,26 +168,28 @@ class Classifier(nn.Module):
         return bool(self.frozen) or any(isinstance(step, Scattering) for step in self.steps)
 
     def digest(self, frozen_only: bool = False) -> str:
-        """Identifies the preprocessing and weights, or just those that `prepare` uses."""
+        """Identifies the preprocessing and weights, or just those that `features` uses."""
         fields = {"arch", "mean", "std", "layout", "backbone", "feature_norm"}
+        if not (frozen_only and self.centres_trained_inputs):
+            fields.add("centring")
         digest = hashlib.sha256(self.spec.model_dump_json(include=fields).encode())
-        for layer in self._layers()[: self.frozen if frozen_only else None]:
+        for layer in self._layers()[0] if frozen_only else [self.net]:
             for tensor in layer.state_dict().values():
                 digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def trainable(self) -> nn.Module:
         """The part that takes prepared inputs."""
-        return nn.Sequential(*self._layers()[self.frozen :], self.as_logits)
+        return nn.Sequential(*self._layers()[2])
 
     def forward(self, x: Any) -> Tensor:
         if features := is_frame(x) and self.spec.layout.features:
             table = table_of_frame(x, [each.name for each in features])
-            x = torch.from_numpy(encode(table, features, keep_case=False)).to(next(self.parameters()).device)
+            x = torch.from_numpy(encode(table, features, keep_case=False)).to(self._device())
         x = self.prepare(x)
-        for layer in self._layers()[self.frozen :]:
+        for layer in self._layers()[2]:
             x = layer(x)
-        return self.as_logits(x)
+        return x
 
 
 def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn.Sequential, tuple[int, ...]]:

@@ -98,11 +98,9 @@ class Scattering(nn.Module):
         super().__init__()
         if len(shape) != 3 or min(shape[1:]) < 8:
             raise InputError("--arch scatter-linear needs images of at least 8×8 pixels. Use linear.")
-        try:
-            # `kymatio.torch` fails to import beside SciPy 1.17; the 2-D front end alone works.
-            from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
-        except ImportError:
-            raise InputError("--arch scatter-linear needs kymatio. Install it with `pip install kymatio`.") from None
+        # `kymatio.torch` fails to import beside SciPy 1.17; the 2-D front end alone works.
+        from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
+
         self.transform = ScatteringTorch2D(J=2, shape=shape[1:])
         self.shape = (shape[0] * SCATTERING_CHANNELS, shape[1] // 4, shape[2] // 4)
         self.chunk = max(1, 2**16 // math.prod(shape))

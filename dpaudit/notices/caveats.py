@@ -41,5 +41,8 @@ CAVEATS = {
     "noise-schedule": "The noise or sample rate changed during training; ε covers all of it, and the last is shown.",
     # Studies and budgets.
     "each-run": "ε is for each run. It covers neither the public data nor the choice of learning rates.",
+    "chosen-on-private-data": (
+        "The recipe was chosen by exact scores on validation rows, outside ε. A search on --public-data avoids that."
+    ),
     "named-pair": "This holds for the one named pair of data sets. It is not a guarantee for all neighbours.",
 }

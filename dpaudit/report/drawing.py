@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit.audits.cause.result import SliceCause
 from dpaudit.audits.fnr.result import Signal
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.evaluation.slices import Slice
@@ -19,6 +20,12 @@ def short(name: str) -> str:
     """A name that fits beside an axis."""
     name = printable(name)
     return name if len(name) <= 28 else name[:27] + "…"
+
+
+def name_rows(axes: Any, names: Sequence[str]) -> None:
+    """Label a plot that has a row for each name, from the top down."""
+    axes.set_yticks(range(len(names)), [short(name) for name in names])
+    axes.set(ylim=(len(names) - 0.5, -0.5))
 
 
 def error_bars(values: Sequence[Any], intervals: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -36,8 +43,33 @@ def accuracy_bars(slices: Sequence[Slice], axes: Any) -> None:
         baseline = [100 * (each.baseline_accuracy or 0) for each in slices]
         axes.plot(baseline, rows, "D", color=GREY, fillstyle="none", label="baseline")
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
-    axes.set_yticks(rows, [short(each.name) for each in slices])
-    axes.set(xlabel="Accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
+    name_rows(axes, [each.name for each in slices])
+    axes.set(xlabel="Accuracy (%)")
+
+
+def cause_bars(slices: Sequence[SliceCause], axes: Any) -> None:
+    """The two parts of each slice's cost, with their intervals."""
+    rows = np.arange(len(slices))
+    for offset, name, color in ((-0.18, "clipping", BLUE), (0.18, "noise", RED)):
+        part = f"due_to_{name}"
+        values, bars = error_bars(
+            [getattr(each, part) for each in slices], [getattr(each, f"{part}_ci") for each in slices]
+        )
+        axes.barh(rows + offset, values, 0.36, xerr=bars, color=color, ecolor=GREY, label=name)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+    name_rows(axes, [each.name for each in slices])
+    axes.set(xlabel="Cost of privacy (points)")
+
+
+def before_and_after(pairs: Sequence[tuple[Slice, Slice]], axes: Any) -> None:
+    """Each slice's accuracy under two models."""
+    rows = np.arange(len(pairs))
+    for side, (name, style, color) in enumerate((("before", "D", GREY), ("after", "o", BLUE))):
+        values, bars = error_bars([pair[side].accuracy for pair in pairs], [pair[side].ci for pair in pairs])
+        axes.errorbar(values, rows + 0.3 * side - 0.15, xerr=bars, fmt=style, color=color, capsize=2, label=name)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+    name_rows(axes, [before.name for before, _ in pairs])
+    axes.set(xlabel="Accuracy (%)")
 
 
 def reliability_curves(slices: Sequence[Slice], axes: Any) -> None:
@@ -57,8 +89,8 @@ def ratio_bars(signals: Sequence[Signal], axes: Any) -> None:
     """Each slice's effective ratio, with the first marked as the weakest."""
     rows = np.arange(len(signals))
     axes.barh(rows, [each.effective_fnr for each in signals], color=[RED] + [BLUE] * (len(rows) - 1))
-    axes.set_yticks(rows, [short(each.name) for each in signals])
-    axes.set(xlabel="Effective feature-to-noise ratio", ylim=(len(rows) - 0.5, -0.5))
+    name_rows(axes, [each.name for each in signals])
+    axes.set(xlabel="Effective feature-to-noise ratio")
 
 
 def cost_against_ratio(pairs: Sequence[tuple[float, Slice]], axes: Any) -> None:
@@ -138,8 +170,7 @@ def estimate_bars(names: list[str], estimates: list[Any], axes: Any) -> None:
     if known:
         values, bars = error_bars([e.mean for e in known], [e.ci or (e.mean, e.mean) for e in known])
         axes.errorbar(values, rows, xerr=bars, fmt="o", color=BLUE, capsize=2)
-    axes.set_yticks(range(len(names)), [short(name) for name in names])
-    axes.set(ylim=(len(names) - 0.5, -0.5))
+    name_rows(axes, names)
 
 
 def image_grid(images: Sequence[Any], axes: Any, columns: int = 6) -> None:

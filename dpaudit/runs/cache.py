@@ -14,7 +14,7 @@ from dpaudit.files import cache_folder, write_atomically
 from dpaudit.version import __version__
 
 Entry = dict[str, np.ndarray]
-_LAYOUT = 2  # Raised whenever entries hold something new, so that older ones are passed over.
+_LAYOUT = 3  # Raised whenever entries hold something new, so that older ones are passed over.
 
 
 def cache_key(*parts: Any) -> str:

@@ -1,10 +1,11 @@
 """The one way that independent runs are executed: in this process, in local workers, or on a Dask cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from dpaudit import notices, progress
+from dpaudit.runs import cache
 from dpaudit.runs.cluster import on_cluster
 from dpaudit.runs.outcome import Outcome, attempt
 from dpaudit.runs.workers import in_workers
@@ -42,6 +43,20 @@ def execute(
         for done, outcome in enumerate(outcomes, 1):
             update(done, f"{done} of {len(jobs)}")
             yield outcome
+
+
+def execute_cached(
+    work: Callable[[Shared, Job], cache.Entry], shared: Shared, jobs: Mapping[str, Job], spec: ExecutorSpec, title: str
+) -> list[cache.Entry]:
+    """Every job's entry in order. `jobs` are keyed for the cache, and each is kept there as soon as it ends."""
+    found = {key: entry for key in jobs if (entry := cache.load(key))}
+    missing = [key for key in jobs if key not in found]
+    for index, outcome in execute(work, shared, [jobs[key] for key in missing], spec, title):
+        if outcome.error:
+            raise outcome.error
+        cache.store(missing[index], outcome.value)
+        found[missing[index]] = outcome.value
+    return [found[key] for key in jobs]
 
 
 def execute_all(

@@ -31,9 +31,7 @@ def less_accurate(name: str, baseline: Examples, private: Examples) -> str | Non
     """A baseline that is clearly worse than the private model cannot show what privacy costs."""
     if not clearly_worse(baseline, private):
         return None
-    return (
-        f"{name} is less accurate than the model ({baseline.correct.mean():.1%} against {private.correct.mean():.1%})"
-    )
+    return f"{name} is less accurate than the model ({baseline.accuracy:.1%} against {private.accuracy:.1%})"
 
 
 def _twin(subject: Subject, lr: float | None) -> Comparison:

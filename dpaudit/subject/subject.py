@@ -15,6 +15,7 @@ from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.predict import predict
 from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.statement import Privacy
+from dpaudit.training.clipping import CLIPPING_RULES, Noise
 from dpaudit.training.devices import find_device
 from dpaudit.training.mechanisms import Mechanism, PoissonRecords, PoissonUsers, mechanism_behind
 from dpaudit.training.plan import FitSpec
@@ -66,6 +67,15 @@ class Subject:
             )
         mechanism = self._recorded_mechanism(self.recipe) if self.recipe else self._guessed_mechanism()
         return FitSpec(self.model, rows, mechanism, self.stated.compute, public_weights=self.public_weights)
+
+    def with_its_noise(self, mechanism: Mechanism) -> Mechanism | None:
+        """`mechanism` with the noise and clipping that the model was trained under, if those and the rate are known."""
+        z, clip = self.privacy.noise_multiplier, self.privacy.max_grad_norm
+        if not (z and clip and mechanism.recipe.lr):
+            return None
+        count_multiplier = CLIPPING_RULES[mechanism.recipe.clipping].count_multiplier(z)
+        noise = Noise(multiplier=z, clip=clip, delta=self.privacy.delta or 1e-5, count_multiplier=count_multiplier)
+        return replace(mechanism, noise=noise)
 
     def _recorded_mechanism(self, recipe: Recipe) -> Mechanism:
         kind = mechanism_behind(recipe, self.model.spec)

@@ -15,7 +15,7 @@ from dpaudit.subject.subject import Subject
 from dpaudit.training.checkpoint import Stored, save_checkpoint, save_release
 from dpaudit.training.fit import Fitted, fit
 from dpaudit.training.plan import plan_fit
-from dpaudit.training.resume import resume_path, saved_layout
+from dpaudit.training.resume import resume_path, saved_model
 from dpaudit.training.spec import SavingSpec, TrainingSpec
 from dpaudit.training.start import Start, starting_point
 
@@ -30,7 +30,7 @@ class Trained:
 
 def train_from(start: Start, asked: TrainingSpec, saving: SavingSpec | None = None) -> Trained:
     """Train the start's model, perhaps in place. `saving` only lets the run be resumed."""
-    spec = plan_fit(start, asked, saved_layout(saving))
+    spec = plan_fit(start, asked, saved_model(saving))
     privacy = spec.privacy()  # Before the work, so that a run whose ε cannot be given is never made.
     fitted = fit(spec, saving=saving)
     if fitted.was_seeded:
@@ -48,7 +48,11 @@ def train_subject(
     accountant: Any = None,
 ) -> Trained:
     """Train a model, and write the files that `saving` names."""
-    start = starting_point(source, data, asked, net, accountant)
+    return train_and_save(starting_point(source, data, asked, net, accountant), data, asked, saving)
+
+
+def train_and_save(start: Start, data: DataSpec, asked: TrainingSpec, saving: SavingSpec) -> Trained:
+    """The same, from a start that is ready."""
     if asked.is_private and any(each.code == "classes-from-data" for each in start.dataset.caveats):
         warn_of_rare_classes(start.dataset)
     trained = train_from(start, asked, saving)

@@ -116,7 +116,7 @@ def untrained_copy(
     model: Classifier, seed: int | None, public_weights: Mapping[str, Tensor] | None = None
 ) -> Classifier:
     """The model as it could have begun: from the same pre-trained weights, or with fresh ones."""
-    spec = model.spec
+    spec = model.spec.with_optional(shift=None)
     with torch_seeded(Randomness(seed).torch_seed):
         if public_weights is not None:
             fresh = copy.deepcopy(model).cpu()

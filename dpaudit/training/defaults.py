@@ -14,6 +14,7 @@ from dpaudit.training.spec import RecipeChoice
 DEFAULT_EPSILON = 3.0
 DEFAULT_CLIP = 1.0
 _MIN_DEFAULT_STEPS = 140
+_ADVERSARIAL_AVERAGE = 0.99  # The last noisy steps cost more robustness than accuracy.
 _MAX_STEPS = 10**8
 
 
@@ -32,6 +33,7 @@ class _Usual(NamedTuple):
 
 _PAPER = _Usual(20, 128, 0.0, math.inf, 20.0)
 _HEAD = _Usual(40, 2048, 0.9, 0.05, 4.0)
+_CENTRED_HEAD = _Usual(40, 2048, 0.9, 0.08, 4.0, clip=4.0, average=0.98)
 # A clip norm near the longest gradient keeps the probabilities honest. A small one would drive them to 0 and 1.
 _KNOTS = _Usual(0, 2048, 0.9, 0.4, 50.0, clip=2.3, average=0.99, steps=400)
 _BY_ARCHITECTURE = {
@@ -44,14 +46,21 @@ _BY_ARCHITECTURE = {
     "backbone": _Usual(3, 512, 0.9, 0.001, 0.05),
 }
 
+_CENTRED = {
+    "mlp": _Usual(20, 1024, 0.9, 0.12, 4.0, average=0.98),
+    "linear": _Usual(20, 1024, 0.9, 0.06, 2.0, average=0.98),
+}
+
 
 def _usual(model: ModelSpec) -> _Usual:
     if model.arch == "two-layer-cnn" and kind_of(model.layout).has_known_features:
         return _PAPER
     if model.head_only:
-        return _HEAD
+        return _CENTRED_HEAD if model.centring else _HEAD
     if model.arch == "linear" and model.preprocessing and model.layout.features:
         return _KNOTS
+    if model.centring and model.arch in _CENTRED:
+        return _CENTRED[model.arch]
     return _BY_ARCHITECTURE.get(model.arch, _BY_ARCHITECTURE["mlp"])
 
 
@@ -90,10 +99,16 @@ def complete_recipe(asked: RecipeChoice, model: ModelSpec, units: int, unit: str
         momentum=momentum,
         optimizer=asked.optimizer,
         weight_decay=asked.weight_decay or 0.0,
-        average=usual.average if asked.average is None else asked.average,
+        average=_average(asked, usual),
         clipping=asked.clipping,
     )
     return _with_remedies(recipe, asked, model)
+
+
+def _average(asked: RecipeChoice, usual: _Usual) -> float:
+    if asked.average is not None:
+        return asked.average
+    return usual.average or (_ADVERSARIAL_AVERAGE if asked.adversarial else 0.0)
 
 
 def _steps(asked: RecipeChoice, usual: _Usual, units: int, batch_size: int) -> int:
@@ -110,6 +125,7 @@ def _steps(asked: RecipeChoice, usual: _Usual, units: int, batch_size: int) -> i
 
 
 def _with_remedies(recipe: Recipe, asked: RecipeChoice, model: ModelSpec) -> Recipe:
+    recipe = recipe.replace(balance=asked.balance, class_weight=asked.class_weight, adversarial=asked.adversarial)
     if asked.clipping == "global-adapt":
         recipe = recipe.replace(adapt_rate=asked.adapt_rate)
     if asked.freeze:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpaudit.errors import InputError
+from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.balance import balance_classes
 from dpaudit.training.loop import Loop, inputs_for
 from dpaudit.training.plan import FitSpec
 from dpaudit.training.rate_search import fit_with_best_rate
@@ -36,6 +38,7 @@ def fit(
     is_resumable = spec.mechanism.noise is not None and spec.mechanism.may_be_saved_midway
     if saving.resume and not is_resumable:
         raise InputError("--resume applies neither to --no-privacy nor to --hidden-state. Leave it out.")
+    spec.model.set_shift(None)  # An earlier run's would not fit the new weights.
     inputs = inputs_for(spec)
     if spec.recipe.lr is None:
         recipe, seconds = fit_with_best_rate(spec, inputs, title)
@@ -46,4 +49,8 @@ def fit(
         seconds = loop.run(title, [observer for observer in (saver, watch) if observer])
         fitted = Fitted(spec.recipe, seconds, loop.engine_name, was_seeded=bool(saver and saver.seeded))
     spec.mechanism.finish(inputs)
+    if spec.recipe.balance:
+        randomness = Randomness(spec.seed, spec.inherited.steps, purpose="balance")
+        by_user, is_clipped = spec.mechanism.unit == "user", spec.mechanism.noise is not None
+        balance_classes(inputs, spec.preprocessing, randomness, by_user, is_clipped)
     return fitted

@@ -18,7 +18,7 @@ from dpaudit.record import Record
 from dpaudit.training.recipe import Recipe
 from dpaudit.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Origin(Record):

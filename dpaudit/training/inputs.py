@@ -1,6 +1,6 @@
 """Feeding rows to a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ class Inputs:
     def __init__(self, model: Classifier, rows: Rows, device: torch.device) -> None:
         self.model, self.rows, self.device = model, rows, device
         self.key = ""
+        self.perturb: Callable[[Tensor, Tensor], Tensor] | None = None  # Moves records, given their labels.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -26,12 +27,14 @@ class Inputs:
     def get(self, indices: np.ndarray, views: int = 1, augment: list[str] | None = None) -> tuple[Tensor, Tensor]:
         """These records and their labels; with `augment`, `views` random views of each in turn."""
         y = torch.from_numpy(self.rows.y[indices]).to(self.device)
-        if augment:
+        if augment or self.perturb:
             x = torch.from_numpy(self.rows.x[indices]).to(self.device)
-            x = random_views(x.float().div_(255) if x.dtype == torch.uint8 else x, views, augment)
-            return self.model.prepare(x), y.repeat_interleave(views, 0)
+            x = x.float().div_(255) if x.dtype == torch.uint8 else x
+            if augment:
+                x, y = random_views(x, views, augment), y.repeat_interleave(views, 0)
+            return self.model.prepare(self.perturb(x, y) if self.perturb else x), y
         if self.model.is_costly_to_prepare:
-            return torch.from_numpy(self._features()[indices]).to(self.device), y
+            return self.model.centred(torch.from_numpy(self._features()[indices]).to(self.device)), y
         return self._prepare(indices), y
 
     def sample(self, count: int = 5) -> tuple[Tensor, Tensor]:
@@ -43,6 +46,7 @@ class Inputs:
     def _prepare(self, indices: np.ndarray) -> Tensor:
         return self.model.prepare(torch.from_numpy(self.rows.x[indices]).to(self.device))
 
+    @torch.no_grad()
     def _features(self) -> np.ndarray:
         # Kept with the rows, so that twins, probes and audits of the same preprocessing share them.
         key = self.key = self.key or self.model.digest(frozen_only=True)
@@ -51,7 +55,8 @@ class Inputs:
             with progress.task("Computing features", len(self.rows)) as update:
                 for start in range(0, len(self.rows), 32):
                     indices = np.arange(start, min(start + 32, len(self.rows)))
-                    features[indices] = self._prepare(indices).cpu().numpy()
+                    records = torch.from_numpy(self.rows.x[indices]).to(self.device)
+                    features[indices] = self.model.features(records).cpu().numpy()
                     update(start + len(indices), "")
             self.rows.features[key] = features
         return self.rows.features[key]

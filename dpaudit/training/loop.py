@@ -14,6 +14,7 @@ from dpaudit.errors import DivergedError, InputError
 from dpaudit.privacy.accounting import running_bound
 from dpaudit.privacy.ledger import history_of, left_for_noise
 from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.adversarial import Adversary
 from dpaudit.training.devices import find_device, torch_seeded
 from dpaudit.training.engines.base import attach_gradient, trainable_parameters
 from dpaudit.training.engines.choice import ENGINES, choose_chunk, choose_engine, has_batch_norm
@@ -48,6 +49,10 @@ class Loop:
         self.noise_buffer = np.empty(len(self.gradient) if self.mechanism.noise else 0, np.float32)
         self.optimizer = Optimizer(trainable_parameters(self.network), self.gradient, spec.recipe)
         self.bench = self._workbench(fitting_rows)
+        self.adversary = None
+        if radius := spec.recipe.adversarial:
+            self.adversary = Adversary(spec.model, self.bench.engine, radius, inputs.device)
+        inputs.perturb = self.adversary
         self.batches = self.mechanism.draw_batches(inputs, self.randomness)
 
     def _guarded(self) -> AbstractContextManager[None]:
@@ -72,9 +77,9 @@ class Loop:
 
     def _workbench(self, fitting_rows: int) -> Workbench:
         if self.mechanism.noise:
-            engine = ENGINES[self.engine_name](self.network)
+            engine = ENGINES[self.engine_name](self.network, self.spec.loss())
         else:
-            engine = self.mechanism.plain_engine(self.network)
+            engine = self.mechanism.plain_engine(self.network, self.spec.loss())
         chunk = self.spec.compute.chunk_size or max(1, fitting_rows // self.spec.recipe.views)
         size_multiple = 1
         needs_whole_batches = has_batch_norm(self.network)
@@ -98,7 +103,7 @@ class Loop:
     def run(self, title: str = "Training", observers: Sequence[Callable[["Loop"], None]] = ()) -> float:
         """Take the steps that remain, and return the seconds that took. Observers are called after each step."""
         steps, status = self.spec.recipe.steps, self._status()
-        if not self.spec.recipe.augment:
+        if not (self.spec.recipe.augment or self.adversary):
             with self._guarded():
                 self.inputs.warm()
         start = time.perf_counter()
@@ -129,6 +134,8 @@ class Loop:
     def step(self) -> None:
         """An empty batch is a step like any other: it gets noise, and it is accounted."""
         mechanism = self.mechanism
+        if self.adversary:
+            self.adversary.advance((self.optimizer.steps + 1) / mechanism.recipe.steps)
         self.sum_gradients(next(self.batches))
         if mechanism.noise:
             mechanism.add_noise(self.gradient, self.noise_buffer, self.randomness)
@@ -168,5 +175,6 @@ class Loop:
     def close(self) -> None:
         """Remove the hooks and the last gradient, so that neither reaches an attack or a file."""
         self.bench.engine.close()
+        self.inputs.perturb = None
         self.optimizer.release()
         self.spec.model.eval()

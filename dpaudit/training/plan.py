@@ -8,15 +8,21 @@ from typing import Any
 from torch import Tensor
 
 from dpaudit import notices
-from dpaudit.data.dataset import Layout, Rows
-from dpaudit.models.classifier import Classifier
+from dpaudit.data.dataset import Rows
+from dpaudit.models.classifier import Classifier, ModelSpec
 from dpaudit.notices import Notice
 from dpaudit.notices.caveats import SCALING_CAVEATS
+from dpaudit.privacy.gaussian import gaussian_mu
 from dpaudit.privacy.ledger import Ledger, spent_by, training_steps
 from dpaudit.privacy.statement import Privacy
+from dpaudit.training.balance import balance_ledger, pays_for_balance
 from dpaudit.training.building import untrained_copy
+from dpaudit.training.centring import centre_exactly, centre_privately, wanted_centring
 from dpaudit.training.defaults import DEFAULT_EPSILON, delta_for
+from dpaudit.training.devices import find_device
 from dpaudit.training.encoding.learning import Budget, learn_privately, without_noise
+from dpaudit.training.inputs import Inputs
+from dpaudit.training.losses import Loss, WeightedCrossEntropy, cross_entropy
 from dpaudit.training.mechanisms import MECHANISMS, Mechanism
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import Compute, PrivacyTarget, TrainingSpec
@@ -37,7 +43,7 @@ class FitSpec:
     public_weights: Mapping[str, Tensor] | None = None  # The pre-trained weights that the model began with.
     caveats: tuple[Notice, ...] = ()  # Those of the data and the starting weights.
     user_column: str | None = None
-    preprocessing: Ledger = ()  # What learning the model's preprocessing has spent.
+    preprocessing: Ledger = ()  # What this run spends beside its steps, on preprocessing and on balancing.
 
     @property
     def recipe(self) -> Recipe:
@@ -53,11 +59,18 @@ class FitSpec:
         """A copy with these fields of the recipe changed."""
         return replace(self, mechanism=self.mechanism.with_recipe(**changes))
 
+    def loss(self) -> Loss:
+        """What is minimised."""
+        if weights := self.recipe.class_weight:
+            return WeightedCrossEntropy(weights, self.model.spec.layout.classes)
+        return cross_entropy
+
     def privacy(self) -> Privacy:
         """What `fit` spends on this plan, with all that came before."""
         mechanism, noise = self.mechanism, self.mechanism.noise
         if noise is None:
             return Privacy.none()
+        assert not self.recipe.balance or pays_for_balance(self.preprocessing)
         privacy = Privacy.from_ledger(
             (*self.spent_before, mechanism.entry()),
             noise.delta,
@@ -87,15 +100,46 @@ class FitSpec:
         """
         steps = self.recipe.steps + training_steps(self.inherited.spent)
         plain = {"clipping": "flat", "adapt_rate": 0.0, "freeze": 0.0, "freeze_at": []}
+        return self.exactly_prepared(self.mechanism.without_privacy().with_recipe(steps=steps, lr=lr, **plain), seed)
+
+    def exactly_prepared(self, mechanism: Mechanism, seed: int) -> "FitSpec":
+        """As `afresh`, with the preprocessing learnt again without noise."""
         start = self
-        if self.model.spec.preprocessing and self.public_weights is None and not self.model.spec.head_only:
+        if self._has_own_encoding:
             start = replace(self, model=without_noise(self.model, self.rows))
-        return start.afresh(self.mechanism.without_privacy().with_recipe(steps=steps, lr=lr, **plain), seed)
+        spec = start.afresh(mechanism, seed)
+        if spec._has_own_centring:
+            centre_exactly(spec.inputs())
+        return spec
+
+    def privately_prepared(self, mechanism: Mechanism, seed: int, epsilon: float) -> "FitSpec":
+        """As `afresh`, with the preprocessing learnt again as a run of this ε learns it. It is for audits alone."""
+        assert mechanism.noise is not None
+        budget = Budget(max(epsilon, 1e-6), mechanism.noise.delta, mechanism.replaces, mechanism.unit == "user")
+        spec = self.afresh(mechanism, seed)
+        return _prepared(spec, budget, spec._has_own_encoding, spec._has_own_centring)
+
+    @property
+    def _has_own_encoding(self) -> bool:
+        """Pre-trained weights keep the encoding that they were trained on."""
+        spec = self.model.spec
+        return bool(spec.preprocessing) and self.public_weights is None and not spec.head_only
+
+    @property
+    def _has_own_centring(self) -> bool:
+        return self.public_weights is None and self.model.centres_trained_inputs
+
+    def inputs(self) -> Inputs:
+        """The rows, ready for the model on its device."""
+        device = find_device(self.compute.device)
+        return Inputs(self.model.to(device), self.rows, device)
 
 
 def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     """The plan before any noise is chosen, which is all that its twin depends on."""
     model, rows = start.model, start.dataset.train
+    if centring := wanted_centring(start, asked):
+        model.set_centring(centring)
     mechanism = MECHANISMS[asked.mechanism].scheduled(asked, model.spec, rows)
     caveats = [*_data_caveats(start, asked), *start.inherited.caveats]
     comes_from_the_user = not model.spec.is_builtin and not start.inherited.stages
@@ -116,25 +160,39 @@ def _data_caveats(start: Start, asked: TrainingSpec) -> list[Notice]:
     return [notices.caveat("public-facts"), *(each for each in start.dataset.caveats if each.code not in removed)]
 
 
-def _with_preprocessing(spec: FitSpec, asked: TrainingSpec, saved: Layout | None) -> FitSpec:
+def _budget(spec: FitSpec, asked: TrainingSpec) -> Budget:
     mechanism = spec.mechanism
     delta = delta_for(asked.target.delta, mechanism.units)
     epsilon = asked.target.epsilon or DEFAULT_EPSILON
     if asked.target.sigma:  # It takes its usual part of what the training costs, on top.
         epsilon = spent_by((mechanism.with_noise(asked.target, spec.model.spec, ()).entry(),), delta).epsilon
-    budget = Budget(max(epsilon, 1e-6), delta, mechanism.replaces, by_user=mechanism.unit == "user")
-    model, ledger = learn_privately(spec.model, spec.rows, budget, asked.seed, saved)
-    return replace(spec, model=model, preprocessing=ledger)
+    return Budget(max(epsilon, 1e-6), delta, mechanism.replaces, by_user=mechanism.unit == "user")
 
 
-def plan_fit(start: Start, asked: TrainingSpec, saved: Layout | None = None) -> FitSpec:
+def _prepared(spec: FitSpec, budget: Budget, encodes: bool, centres: bool, saved: ModelSpec | None = None) -> FitSpec:
+    """The plan with its preprocessing learnt, and with every entry that is not a step."""
+    ledger: Ledger = ()
+    if encodes:
+        model, ledger = learn_privately(spec.model, spec.rows, budget, spec.seed, saved.layout if saved else None)
+        spec = replace(spec, model=model)
+    if centres:
+        ledger += centre_privately(spec.inputs(), budget, spec.seed, saved.centring if saved else None)
+    if spec.recipe.balance:
+        ledger += balance_ledger(gaussian_mu(budget.epsilon, budget.delta))
+    return replace(spec, preprocessing=ledger)
+
+
+def plan_fit(start: Start, asked: TrainingSpec, saved: ModelSpec | None = None) -> FitSpec:
     """The plan that trains `start` as asked, with its preprocessing learnt, defaults filled in and noise calibrated.
 
-    The plan's model may be a new one. `saved` is the layout of an interrupted run.
+    The plan's model may be a new one. `saved` is the model of an interrupted run.
     """
     spec = schedule_fit(start, asked)
-    if spec.model.spec.preprocessing == "pending":
-        spec = _with_preprocessing(spec, asked, saved)
+    encodes, centres = spec.model.spec.preprocessing == "pending", wanted_centring(start, asked) is not None
+    if not asked.is_private and centres:
+        centre_exactly(spec.inputs())
+    elif asked.is_private and (encodes or centres or spec.recipe.balance):
+        spec = _prepared(spec, _budget(spec, asked), encodes, centres, saved)
     if asked.is_private:
         return replace(spec, mechanism=spec.mechanism.with_noise(asked.target, spec.model.spec, spec.spent_before))
     if asked.target != PrivacyTarget() or asked.recipe.clipping != "flat":

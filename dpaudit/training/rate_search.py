@@ -10,7 +10,6 @@ import torch
 
 from dpaudit import progress
 from dpaudit.errors import DivergedError
-from dpaudit.training.engines.base import summed_loss
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.loop import Loop
 from dpaudit.training.plan import FitSpec
@@ -27,7 +26,7 @@ def fit_with_best_rate(spec: FitSpec, inputs: Inputs, title: str) -> tuple[Recip
     model = spec.model
     first_weights = copy.deepcopy(model.net.state_dict())
     model.eval()
-    first_loss = _loss(inputs)
+    first_loss = _loss(spec, inputs)
     lr = _search(spec, inputs)
     for _ in range(3):
         # Averaging removes the jitter of a high rate, which would show up as a false cost to some class.
@@ -35,7 +34,7 @@ def fit_with_best_rate(spec: FitSpec, inputs: Inputs, title: str) -> tuple[Recip
         model.net.load_state_dict(first_weights)
         try:
             seconds = Loop(attempt, inputs).run(title)
-            if _loss(inputs) <= first_loss * 1.01:
+            if _loss(spec, inputs) <= first_loss * 1.01:
                 return attempt.recipe, seconds
         except DivergedError:
             pass
@@ -60,7 +59,7 @@ def _search(spec: FitSpec, inputs: Inputs) -> float:
                 Loop(short.with_recipe(lr=first_rate * _RUNG**rung), inputs).run()
         except DivergedError:
             return math.inf
-        return _loss(inputs)
+        return _loss(spec, inputs)
 
     best = 0
     while best < 5 and loss_at(best + 1) < loss_at(best):
@@ -71,12 +70,12 @@ def _search(spec: FitSpec, inputs: Inputs) -> float:
 
 
 @torch.no_grad()
-def _loss(inputs: Inputs) -> float:
+def _loss(spec: FitSpec, inputs: Inputs) -> float:
     """The mean loss on up to 2,000 of the rows."""
     rows = np.unique(np.linspace(0, len(inputs) - 1, 2000).astype(int))
     network = inputs.model.trainable().eval()
-    total = 0.0
+    total, loss = 0.0, spec.loss()
     for chunk in np.array_split(rows, math.ceil(len(rows) / 200)):
         x, y = inputs.get(chunk)
-        total += summed_loss(network(x), y).item()
+        total += loss(network(x), y).item()
     return total / len(rows) if math.isfinite(total) else math.inf

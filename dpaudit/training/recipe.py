@@ -24,3 +24,6 @@ class Recipe(Record):
     freeze_at: list[float] = Field(default_factory=list)
     augment: list[str] = Field(default_factory=list)
     views: int = Field(default=1, ge=1, le=1024)
+    balance: bool = False
+    class_weight: dict[str, float] = Field(default_factory=dict)
+    adversarial: float = Field(default=0.0, ge=0)

@@ -14,7 +14,6 @@ import pydantic_core
 import torch
 
 from dpaudit import notices
-from dpaudit.data.dataset import Layout
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
 from dpaudit.models.classifier import ModelSpec
@@ -111,14 +110,14 @@ def _privacy_options(spec: FitSpec) -> str:
     return pydantic_core.to_json(options).decode()
 
 
-def saved_layout(saving: SavingSpec | None) -> Layout | None:
-    """The preprocessing of the run to resume. Learning it again would cost more, and not fit the weights."""
+def saved_model(saving: SavingSpec | None) -> ModelSpec | None:
+    """The model of the run to resume. Learning its preprocessing again would cost more, and not fit the weights."""
     if saving is None or not saving.resume or saving.out is None or not resume_path(saving.out).exists():
         return None
     saved = open_model_file(str(resume_path(saving.out)), trust=False).extras
     if saved.get("notice") != NOTICE:
         return None  # Resuming will say so.
-    return ModelSpec.model_validate_json(saved["identity"]["model"]).layout
+    return ModelSpec.model_validate_json(saved["identity"]["model"])
 
 
 def open_saver(loop: Loop, saving: SavingSpec) -> Saver | None:

@@ -56,6 +56,9 @@ class RecipeChoice:
     freeze_at: list[float] | None = None
     augment: int = 0
     augment_with: list[str] | None = None
+    balance: bool = False
+    class_weight: dict[str, float] = field(default_factory=dict)
+    adversarial: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class TrainingSpec:
     is_private: bool = True
     mechanism: str = "records"  # A key of `MECHANISMS`.
     preprocessing: Literal["private", "data"] | None = None
+    centring: Literal["auto", "always", "never"] = "auto"
     compute: Compute = field(default_factory=Compute)
     seed: int | None = None
 

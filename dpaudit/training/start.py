@@ -102,6 +102,7 @@ def _from_ours(stored: Stored, source: Source, data: DataSpec, asked: TrainingSp
         raise InputError("The data has other classes than the --init model, whose own architecture fixes them.")
     layout = spec.layout.replace(classes=classes, label=data.label)
     dataset = training_dataset(source, data, layout)
+    spec = spec.with_optional(shift=None)
     spec = spec.replace(layout=layout, head_only=choice.tune == "head" if choice.tune else spec.head_only)
     with torch_seeded(Randomness(asked.seed).torch_seed):
         if spec.is_builtin:

@@ -9,7 +9,7 @@ from torch import nn
 
 import dpaudit
 from dpaudit.attacks.search import Search
-from dpaudit.attacks.stems import fast_stems
+from dpaudit.models.stems import fast_stems
 
 
 @pytest.fixture(scope="module")

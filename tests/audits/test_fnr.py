@@ -52,12 +52,15 @@ def test_without_noise_the_ratio_is_null_with_a_reason(cli):
 
 
 def test_following_the_advice_lifts_the_weakest_cell_to_the_median():
-    first = dpaudit.fnr(sigma=4)
+    first = dpaudit.fnr(sigma=8)
     (advice,) = first.advice
     assert advice.title == "class 1, group = minority"
-    assert dpaudit.fnr(sigma=advice.sigma).by_cell[0].effective_fnr == pytest.approx(advice.target)
+    followed = dpaudit.fnr(sigma=advice.sigma)
+    assert followed.by_cell[0].effective_fnr == pytest.approx(advice.target)
+    assert advice.sigma_epsilon == followed.privacy.epsilon < 10
+    assert dpaudit.fnr(sigma=2).advice[0].sigma is None  # Its ε would be of no use.
     weak = 100 + advice.added_records
-    grown = dpaudit.fnr(sigma=4, synthetic={"records": 800 + weak, "shares": [400, 200, 200, weak]})
+    grown = dpaudit.fnr(sigma=8, synthetic={"records": 800 + weak, "shares": [400, 200, 200, weak]})
     ratios = {cell.title: cell.effective_fnr for cell in grown.by_cell}
     assert ratios[advice.title] == pytest.approx(np.median(list(ratios.values())), rel=0.1)
 
@@ -68,3 +71,12 @@ def test_clip_factors_are_measured_on_the_model():
     norms = (net(x).softmax(1) - torch.eye(2)[y]).norm(dim=1) * (x.square().sum(1) + 1).sqrt()
     for signal in dpaudit.fnr(net, x, y, sigma=1, clip=2, batch_size=10).by_class:
         assert signal.clip_factor == pytest.approx((2 / norms[y == int(signal.class_name)]).clamp(max=1).mean().item())
+
+
+def test_the_forecast_names_a_rare_class_and_declines_to_rank_equals():
+    rare = dpaudit.fnr(data="digits", arch="linear", thin={"3": 0.15}, sigma=2, steps=90)
+    assert max(rare.by_class, key=lambda each: each.forecast).class_name == "3"
+    assert rare.too_alike is False
+    y = np.arange(3000) % 6
+    x = (5 * np.eye(6)[y] + np.random.default_rng(0).normal(size=(3000, 6))).astype("f4")
+    assert dpaudit.fnr(None, x, y, arch="linear", sigma=2, steps=90).too_alike

@@ -1,7 +1,6 @@
-"""Feature-to-noise ratios, for a trained model or before training."""
+"""Feature-to-noise ratios of a subject."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,34 +8,10 @@ from dpaudit import notices
 from dpaudit.audits.fnr.advice import advice_for
 from dpaudit.audits.fnr.meter import Meter, NoiseLevel
 from dpaudit.audits.fnr.result import Fnr, Signal
-from dpaudit.data.dataset import Source
-from dpaudit.data.kinds import kind_of
-from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.subject.subject import Subject
 from dpaudit.training.defaults import DEFAULT_CLIP
-from dpaudit.training.fit import fit
 from dpaudit.training.inputs import Inputs
-from dpaudit.training.plan import plan_fit
-from dpaudit.training.spec import TrainingSpec
-from dpaudit.training.stages import Inheritance
-from dpaudit.training.start import starting_point
-
-PILOT_STEPS = 100
-
-
-def piloted_subject(source: Source, data: DataSpec, asked: TrainingSpec) -> Subject:
-    """A stand-in for the model that `train` would make: that run's privacy and recipe, and a short pilot's weights.
-
-    Clip factors are measured on those weights. Like every audit figure, they are outside ε.
-    """
-    start = starting_point(source, data, replace(asked, seed=asked.audit_seed))
-    spec = plan_fit(start, replace(asked, seed=asked.audit_seed))
-    privacy = replace(spec, seed=None).privacy()
-    if asked.is_private and not kind_of(start.dataset.layout).has_known_features:
-        pilot = spec.with_recipe(steps=min(spec.recipe.steps, PILOT_STEPS), average=0.9, freeze=0.0)
-        fit(replace(pilot, seed=asked.audit_seed, inherited=Inheritance()), "Pilot run")
-    return Subject("not trained yet", spec.model, start.dataset, privacy, asked, spec.recipe)
 
 
 def measure_fnr(subject: Subject, what_if: bool) -> Fnr:
@@ -49,9 +24,7 @@ def measure_fnr(subject: Subject, what_if: bool) -> Fnr:
     meter = Meter(Inputs(subject.model.to(subject.device), rows, subject.device), noise)
     by_class = meter.signals(meter.partitions.classes)
     cell_tables = [meter.signals(cells) for cells in meter.partitions.cells.values()]
-    advice = []
-    for table in cell_tables or [by_class]:
-        advice += advice_for(table, noise.multiplier, meter.measures_gradients)
+    advised = cell_tables[0] if meter.has_known_features and cell_tables else by_class
     return Fnr(
         sigma_n=noise.sigma_n,
         noise_multiplier=noise.multiplier,
@@ -59,7 +32,7 @@ def measure_fnr(subject: Subject, what_if: bool) -> Fnr:
         clip_factors_from="gradients" if meter.measures_gradients else "input norms",
         by_class=_weakest_first(by_class),
         by_cell=_weakest_first([signal for table in cell_tables for signal in table]),
-        advice=sorted(advice, key=lambda each: each.sigma)[:3],
+        advice=advice_for(advised, subject.privacy, noise.multiplier, meter.has_known_features),
     )
 
 

@@ -17,6 +17,7 @@ class Signal(Keyed):
     ci: Interval | None
     clip_factor: float | None
     effective_fnr: float | None
+    forecast: float | None = None  # Before training: higher means a higher cost of privacy. Only its order is meant.
     reason: str | None = None
 
 
@@ -24,8 +25,10 @@ class Advice(Keyed):
     """Either change would lift the slice's effective ratio to `target`, today's median among its peers."""
 
     target: float
-    sigma: float
     added_records: int
+    epsilon: float | None = None  # With those records, and the same σ, batch size and steps, ε is at most this.
+    sigma: float | None  # Null unless it is known to help, at an ε that is still of use.
+    sigma_epsilon: float | None = None
 
 
 class Fnr(Record):
@@ -38,6 +41,7 @@ class Fnr(Record):
     by_cell: list[Signal]
     clip_factors_from: str
     advice: list[Advice]
+    too_alike: bool | None = None  # Whether the forecasts are too close to rank the slices by.
 
 
 class FnrResult(Fnr, Result):

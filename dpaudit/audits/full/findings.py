@@ -1,7 +1,10 @@
 """A few plain sentences from an audit's figures: who is hurt, by how much, why, and what to try."""
 
+from collections.abc import Sequence
 from statistics import median
+from typing import TypeVar
 
+from dpaudit.audits.cause.result import Cause, SliceCause
 from dpaudit.audits.disparity.result import Disparity
 from dpaudit.audits.figures import Figures
 from dpaudit.audits.fnr.result import Fnr, Signal
@@ -9,8 +12,10 @@ from dpaudit.audits.membership.result import Membership
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.evaluation.slices import Keyed, Slice
 from dpaudit.evaluation.worst import large_enough, worst_slice
+from dpaudit.record import Interval
 from dpaudit.stats import clearly_above, clearly_below
 
+Paying = TypeVar("Paying", Slice, SliceCause)
 _CAUSES = {"share": "it is rare", "feature_norm": "its feature is weak", "clip_factor": "it is clipped hard"}
 
 
@@ -23,23 +28,45 @@ def _points(value: float) -> str:
     return f"{100 * value:.1f} points"
 
 
-def _pays_most(disparity: Disparity) -> Slice | None:
+def _pays_most(slices: Sequence[Paying]) -> Paying | None:
     """The slice whose cost of privacy is most surely high, if any is clearly above zero."""
-    paying = [each for each in disparity.measured_slices if clearly_above(each.privacy_cost_ci, 0)]
+    paying = [each for each in slices if clearly_above(each.privacy_cost_ci, 0)]
     return max(paying, key=lambda each: each.privacy_cost_ci or (0, 0), default=None)
+
+
+def _cost(each: Slice | SliceCause) -> str:
+    return f"{_points(each.privacy_cost or 0)} ({_span(each.privacy_cost_ci)})"
+
+
+def _span(ci: Interval | None) -> str:
+    assert ci is not None
+    return f"{100 * ci[0]:.1f} to {100 * ci[1]:.1f}"
+
+
+def _who_pays(payer: Slice, disparity: Disparity) -> str:
+    """A larger cost that is less certain is named too, since the tables show it."""
+    overall = f"against {_points(disparity.overall.privacy_cost or 0)} overall"
+    largest = max(disparity.measured_slices, key=lambda each: each.privacy_cost or 0)
+    if largest.privacy_cost == payer.privacy_cost:
+        text = f"Privacy costs {payer.title} the most: {_cost(payer)} of accuracy, {overall}."
+    else:
+        text = (
+            f"Privacy most surely costs {payer.title}: {_cost(payer)} of accuracy, {overall}. "
+            f"The cost for {largest.title} is larger but less certain: {_cost(largest)}."
+        )
+    crossed = [each for each in disparity.by_group if each.is_intersection and each.n]
+    if any((each.privacy_cost or 0) > (largest.privacy_cost or 0) for each in crossed):
+        text += " Some intersections of groups show more, on fewer rows and so with less certainty."
+    return text
 
 
 def who_is_hurt(disparity: Disparity) -> str:
     """Who pays most for privacy, or else who is served worst."""
     if disparity.collapsed is not None:
         return f"The model predicts {disparity.collapsed!r} for almost every row, so its gaps say little."
-    overall, payer = disparity.overall, _pays_most(disparity)
-    if payer and payer.privacy_cost is not None and payer.privacy_cost_ci and overall.privacy_cost is not None:
-        low, high = payer.privacy_cost_ci
-        return (
-            f"Privacy costs {payer.title} the most: {_points(payer.privacy_cost)} of accuracy "
-            f"({100 * low:.1f} to {100 * high:.1f}), against {_points(overall.privacy_cost)} overall."
-        )
+    if payer := _pays_most(disparity.measured_slices):
+        return _who_pays(payer, disparity)
+    overall = disparity.overall
     behind = [each for each in disparity.measured_slices if clearly_below(each.ci, overall.accuracy or 0)]
     if behind:
         worst = worst_slice(behind)
@@ -72,12 +99,33 @@ def why_weak(hurt: Keyed, fnr: Fnr) -> str | None:
     return " and ".join(f"{_CAUSES[field]} ({relative[field]:.2g}× the others' median)" for field in causes)
 
 
-def _likely_cause(hurt: Slice, fnr: Fnr) -> str | None:
-    if reasons := why_weak(hurt, fnr):
-        return f"The likely cause is a low effective feature-to-noise ratio: {reasons}."
-    if _against_peers(hurt, fnr):
-        return "Its feature-to-noise ratio is not low, so it may simply overlap with another class."
-    return None
+def cause_in_words(cause: SliceCause) -> str:
+    """How one slice's cost splits."""
+    if not clearly_above(cause.privacy_cost_ci, 0):
+        return f"{capital(cause.title)} pays no clear cost for privacy: {_cost(cause)}."
+    lead = {
+        "clipping": f"Clipping causes the cost for {cause.title}",
+        "noise": f"Noise causes the cost for {cause.title}",
+        "both": f"Clipping and noise both cause the cost for {cause.title}",
+        None: f"The runs do not tell clipping from noise for {cause.title}",
+    }[cause.culprit]
+    text = (
+        f"{lead}: of {_points(cause.privacy_cost or 0)}, {100 * (cause.due_to_clipping or 0):.1f} "
+        f"({_span(cause.due_to_clipping_ci)}) are due to clipping and {100 * (cause.due_to_noise or 0):.1f} "
+        f"({_span(cause.due_to_noise_ci)}) to noise."
+    )
+    if clearly_above(cause.recovered_by_stride_ci, 0):
+        text += f" Without noise, a longer stride wins back {_points(cause.recovered_by_stride or 0)}."
+    return text
+
+
+def measured_cause(cause: Cause, about: Keyed | None = None) -> str:
+    """The cause for the slice that the text is `about`, or else for the one that most surely pays."""
+    own = next((each for each in cause.measured_slices if about and each.key() == about.key()), None)
+    payer = own or _pays_most(cause.measured_slices)
+    if payer is None:
+        return f"Over {cause.runs} runs, no slice pays a clear cost for privacy, so there is no cause to name."
+    return f"Over {cause.runs} runs: {cause_in_words(payer)}"
 
 
 def under_attack(attack: Robustness) -> str:
@@ -88,7 +136,8 @@ def under_attack(attack: Robustness) -> str:
     worst = worst_slice(large_enough(last.measured_slices))
     text = (
         f"An attack of {last.norm} radius {last.radius:.3g} takes accuracy from {attack.clean.accuracy:.1%} "
-        f"to {last.overall.accuracy:.1%}, and to {worst.accuracy:.1%} for {worst.title}."
+        f"to {last.overall.accuracy:.1%}, and for {worst.title} from {worst.clean_accuracy:.1%} "
+        f"to {worst.accuracy:.1%}."
     )
     if last.overall.baseline_accuracy is not None:
         text += f" The baseline keeps {last.overall.baseline_accuracy:.1%}."
@@ -104,30 +153,29 @@ def what_leaks(membership: Membership) -> str:
     return f"Membership leaks: {best.attack} reaches an AUC of {best.auc:.3f}, and {worst.auc:.3f} for {worst.title}."
 
 
-def _what_to_try(disparity: Disparity, fnr: Fnr | None) -> str | None:
-    if disparity.collapsed is not None:
-        return "Try more epochs, a larger ε or another learning rate, until the model learns."
-    payer = _pays_most(disparity)
-    if payer is None:
+def _next_step(figures: Figures) -> str | None:
+    """Nothing is advised here that was not tested."""
+    disparity, epsilon = figures.disparity, figures.privacy.epsilon
+    assert disparity is not None
+    needs_help = disparity.collapsed is not None or _pays_most(disparity.measured_slices)
+    if not needs_help or epsilon is None:
         return None
-    advice = [each for each in fnr.advice if each.title == payer.title] if fnr else []
-    amount = f"about {advice[0].added_records:,} " if advice else ""
-    return (
-        f"Try {amount}more training records of {payer.title}, or a remedy at the same ε such as "
-        "--clipping global-adapt. `dpaudit sweep sample_configs/remedies.yaml --data ...` ranks the remedies."
-    )
+    return f"No repair was tested. `dpaudit remedy` tests those that suit this data, at the same ε = {epsilon:.3g}."
 
 
-def findings(figures: Figures) -> list[str]:
-    """The sentences that lead an audit."""
-    disparity, fnr = figures.disparity, figures.fnr
+def findings(figures: Figures, cause: Cause | None = None, repair: str | None = None) -> list[str]:
+    """The sentences that lead an audit. `repair` tells of one that was tested."""
+    disparity = figures.disparity
     assert disparity is not None
     found: list[str | None] = [who_is_hurt(disparity)]
-    if fnr and (payer := _pays_most(disparity)):
-        found.append(_likely_cause(payer, fnr))
+    payer = _pays_most(disparity.measured_slices)
+    if cause:
+        found.append(measured_cause(cause, payer))
+    elif payer:
+        found.append("The cause was not measured. `--explain` splits the cost between clipping and noise.")
+    found.append(repair or _next_step(figures))
     if figures.attack:
         found.append(under_attack(figures.attack))
     if figures.membership:
         found.append(what_leaks(figures.membership))
-    found.append(_what_to_try(disparity, fnr))
     return [sentence for sentence in found if sentence]

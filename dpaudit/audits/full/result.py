@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from dpaudit.audits.cause.result import Cause
 from dpaudit.audits.disparity.result import Disparity
 from dpaudit.audits.fnr.result import Fnr
 from dpaudit.audits.membership.result import Membership
@@ -20,4 +21,5 @@ class AuditResult(Result):
     fnr: Fnr | None
     attack: Robustness | None
     membership: Membership | None = None
+    explain: Cause | None = None
     skipped: dict[str, str]

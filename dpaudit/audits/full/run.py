@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.cause.measure import measure_cause
+from dpaudit.audits.cause.spec import CauseSpec
 from dpaudit.audits.disparity.of_model import check_options, full_disparity_of
 from dpaudit.audits.disparity.spec import DisparitySpec
 from dpaudit.audits.figures import Figures
@@ -25,13 +27,14 @@ Section = TypeVar("Section")
 
 @dataclass(frozen=True)
 class AuditSpec:
-    """Each section's spec. Membership inference runs only if it has one."""
+    """Each section's spec. Membership inference and the cause are measured only if they have one."""
 
     disparity: DisparitySpec
     baseline: BaselineSpec
     attack: AttackSpec
     membership: MembershipSpec | None
     skip: tuple[str, ...]
+    cause: CauseSpec | None = None
 
 
 def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None = None) -> tuple[AuditResult, Figures]:
@@ -61,10 +64,20 @@ def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None =
     membership = None
     if asked := spec.membership:
         membership = section("membership", lambda: measure_membership(subject, asked))
+    cause = None
+    if explaining := spec.cause:
+        cause = section("explain", lambda: measure_cause(subject, explaining, fnr))
     figures = Figures(subject.privacy, disparity, fnr, attack, membership)
     result = AuditResult(
-        findings=findings(figures), disparity=disparity, fnr=fnr, attack=attack, skipped=skipped, **subject.common()
+        findings=findings(figures, cause),
+        disparity=disparity,
+        fnr=fnr,
+        attack=attack,
+        skipped=skipped,
+        **subject.common(),
     )
     if spec.membership:
         result = result.replace(membership=membership)
+    if spec.cause:
+        result = result.replace(explain=cause)
     return result.with_known(train=training), figures

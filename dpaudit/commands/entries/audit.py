@@ -16,7 +16,7 @@ def _run(request: "Request") -> Answer:
     settings = request.settings
     earlier = read_report(settings.against) if settings.against else None
     trained = request.train() if request.model is None else None
-    subject = trained.subject if trained else request.open(retrains=settings.membership)
+    subject = trained.subject if trained else request.open(retrains=settings.membership or settings.explain)
     from dpaudit.audits.full.run import AuditSpec, audit_subject
     from dpaudit.audits.train.measure import describe_training
 
@@ -26,6 +26,7 @@ def _run(request: "Request") -> Answer:
         attack=resolve.attack(settings),
         membership=resolve.membership(settings) if settings.membership else None,
         skip=tuple(settings.skip),
+        cause=resolve.cause(settings) if settings.explain else None,
     )
     training = describe_training(trained, resolve.saving(settings)) if trained else None
     result, figures = audit_subject(subject, spec, training)
@@ -42,6 +43,7 @@ COMMAND = Command(
     argument="[MODEL]",
     options=options(
         config.AuditOptions,
+        "seeds",
         *TRAINING,
         config.SaveOptions,
         config.BaselineOptions,
@@ -53,7 +55,7 @@ COMMAND = Command(
         *GATED,
     ),
     common=(
-        *("data", "label", "group", "arch", "epsilon", "out", "radius", "skip", "membership"),
+        *("data", "label", "group", "arch", "epsilon", "out", "radius", "skip", "explain"),
         *("policy", "max_epsilon", "against", "seed", "report", "as_json"),
     ),
     run=_run,

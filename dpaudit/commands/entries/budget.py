@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Each kind is the module of its name in `dpaudit.budgets`. These are the options that it cannot do without.
 KINDS = {
     "dpsgd": (),
+    "tuning": ("runs",),
     "hidden-state": ("records", "epochs", "lr", "convexity", "smoothness"),
     "shuffle": ("users", "local_epsilon"),
     "random-init": (),
@@ -42,7 +43,7 @@ COMMAND = Command(
     name="budget",
     position=110,
     panel=PRIVACY,
-    question="What does a mechanism cost, with no training? KIND is dpsgd, hidden-state, shuffle, random-init or init.",
+    question="What does a mechanism cost? KIND is dpsgd, tuning, hidden-state, shuffle, random-init or init.",
     example="budget dpsgd --sigma 1 --sample-rate 0.01 --steps 1000 --delta 1e-5",
     argument="KIND",
     options=options(

@@ -10,15 +10,18 @@ if TYPE_CHECKING:
 
 def _run(request: "Request") -> Answer:
     from dpaudit.audits.figures import Figures
-    from dpaudit.audits.fnr.measure import measure_fnr, piloted_subject
+    from dpaudit.audits.fnr.before_training import fnr_before_training
+    from dpaudit.audits.fnr.measure import measure_fnr
     from dpaudit.audits.fnr.result import FnrResult
     from dpaudit.commands import resolve
 
     if request.model is None:
-        subject = piloted_subject(request.source(), resolve.data(request.settings), resolve.training(request.settings))
+        settings = request.settings
+        fnr, subject = fnr_before_training(request.source(), resolve.data(settings), resolve.training(settings))
     else:
         subject = request.open()
-    result = FnrResult(**measure_fnr(subject, what_if=request.model is not None).fields(), **subject.common())
+        fnr = measure_fnr(subject, what_if=True)
+    result = FnrResult(**fnr.fields(), **subject.common())
     return Answer(result, Figures(result.privacy, fnr=result))
 
 

@@ -32,7 +32,7 @@ COMMAND = Command(
     options=options(*TRAINING, config.SaveOptions, "positive", *GATED_ON_ACCURACY),
     common=(
         *("data", "test_data", "label", "group", "drop", "user", "epsilon", "delta", "no_privacy"),
-        *("arch", "epochs", "batch_size", "lr", "out", "release", "seed", "policy", "report", "as_json"),
+        *("balance", "arch", "epochs", "batch_size", "lr", "out", "release", "seed", "policy", "report", "as_json"),
     ),
     flag_defaults={"out": "model.pt"},
     run=_run,

@@ -88,6 +88,13 @@ class Kind(ABC):
         """The columns that an attack may move, each by a share of its range. None if every value may move."""
         return None
 
+    def public_reach(self, layout: Layout) -> tuple[list[float], tuple[float, float] | None]:
+        """For adversarial training: how far a radius of 1 moves each value, and the bounds to stay within.
+
+        Neither may come from a look at the rows that the release does not account for.
+        """
+        return [1.0], None if layout.has_measured_bounds else layout.bounds
+
     def radius_span(self, layout: Layout) -> float | None:
         """The radius that crosses the whole range of an input, if it has one."""
         return layout.bounds[1] - layout.bounds[0] if layout.bounds else None

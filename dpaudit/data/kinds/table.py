@@ -3,7 +3,7 @@
 import numpy as np
 
 from dpaudit.data import table_features
-from dpaudit.data.dataset import Feature, Layout, Part
+from dpaudit.data.dataset import FIXED_KNOTS, Feature, Layout, Part
 from dpaudit.data.kinds.base import DEFAULT_RADII, Fitting, Kind
 from dpaudit.data.spec import DataSpec
 from dpaudit.notices import Notice, caveat
@@ -69,11 +69,25 @@ class TableKind(Kind):
     def movable_columns(self, layout: Layout) -> list[int]:
         return [index for index, each in enumerate(layout.features) if each.categories is None and each.high > each.low]
 
+    def public_reach(self, layout: Layout) -> tuple[list[float], None]:
+        return [_public_range(each) for each in layout.features], None
+
     def radius_span(self, layout: Layout) -> float:
         return 1.0
 
     def default_radii(self, layout: Layout, norm: str) -> list[float]:
         return DEFAULT_RADII["linf"]
+
+
+def _public_range(feature: Feature) -> float:
+    """The column's width, without its least and greatest value unless those were declared."""
+    if feature.categories is not None:
+        return 0.0
+    if feature.declared:
+        return feature.high - feature.low
+    if feature.knots:
+        return 0.0 if feature.knots == FIXED_KNOTS else feature.knots[-1] - feature.knots[0]
+    return 4 * feature.scale
 
 
 def _has_measured_range(feature: Feature) -> bool:

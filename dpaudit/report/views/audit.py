@@ -5,7 +5,7 @@ from functools import partial
 from dpaudit.audits.full.result import AuditResult
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot
-from dpaudit.report.views import attack, disparity, fnr, membership, train
+from dpaudit.report.views import attack, disparity, explain, fnr, membership, train
 
 TITLE = "Privacy audit"
 
@@ -14,6 +14,8 @@ def blocks(result: AuditResult) -> list[Block]:
     """The findings, and then each section that ran."""
     found: list[Block] = [Heading("Findings"), Bullets(result.findings, "strong")]
     found += disparity.blocks(result.disparity, conclude=False)
+    if result.explain:
+        found += explain.blocks(result.explain, conclude=False)
     if result.fnr:
         found += fnr.blocks(result.fnr, conclude=False)
         ratios = {each.title: each.effective_fnr for each in (*result.fnr.by_class, *result.fnr.by_cell)}

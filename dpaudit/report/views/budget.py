@@ -12,6 +12,10 @@ TITLE = "Privacy budget"
 def blocks(result: BudgetResult) -> list[Block]:
     """The figures, and what they assume."""
     found: list[Block] = [Heading(f"Budget: {result.kind}"), Text(result.summary)]
+    if result.compared:
+        found.append(
+            Table(["For comparison", "ε"], [[name, rounded_up(value)] for name, value in result.compared.items()])
+        )
     for series in result.series or []:
         rows = [
             [f"{point:.4g}", *(rounded_up(values[i]) for values in series.values.values())]

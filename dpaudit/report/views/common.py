@@ -112,9 +112,11 @@ def slice_sets(breakdown: Breakdown) -> list[tuple[str, list[Slice]]]:
 def slice_table(header: str, slices: list[Slice], accuracy: str = "Accuracy") -> Table:
     """Each slice's accuracy, with its loss and cost if there are any, and the worst marked."""
     columns = {"n": [f"{each.n:,}" for each in slices]}
+    if is_attacked := any(each.clean_accuracy is not None for each in slices):
+        columns["Clean"] = [percent(each.clean_accuracy) for each in slices]
     columns[accuracy] = [percent(each.accuracy) for each in slices]
     columns["95% CI"] = [span(each.ci, "-") for each in slices]
-    if any(each.loss is not None for each in slices):
+    if not is_attacked and any(each.loss is not None for each in slices):
         columns["Loss"] = [decimals(each.loss, 2) for each in slices]
     headers, cells = [header, *columns], [[each.name for each in slices], *columns.values()]
     if any(each.privacy_cost is not None for each in slices):

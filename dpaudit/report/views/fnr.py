@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from dpaudit.audits.fnr.result import Fnr, Signal
+from dpaudit.audits.fnr.result import Advice, Fnr, Signal
 from dpaudit.audits.full.findings import capital, why_weak
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Heading, Plot, Table, Text, decimals, number, percent
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, decimals, number, percent, rounded_up
 from dpaudit.report.views.common import by_columns
 
 TITLE = "Feature-to-noise report"
@@ -29,21 +29,42 @@ def blocks(result: Fnr, conclude: bool = True) -> list[Block]:
             found.append(Plot(caption, partial(drawing.ratio_bars, shown), 0.9 + 0.26 * len(shown)))
     weakest = next((each for each in (*result.by_cell, *result.by_class) if each.effective_fnr is not None), None)
     if weakest and conclude:
+        if result.too_alike is not None:
+            found += _forecast_blocks(result)
         cause = why_weak(weakest, result)
-        text = f"{capital(weakest.title)} is most at risk of drowning in the noise"
-        found.append(Text(f"{text}: {cause}." if cause else f"{text}.", "strong"))
-        if result.advice:
-            rows = [[each.name, f"{each.sigma:.3g}", f"{each.added_records:,}"] for each in result.advice]
-            found.append(
-                Text(
-                    "Either change would lift a slice's ratio to today's median. Records are the surer cure: less "
-                    "noise raises ε, and does not help a rare slice that clipping holds back."
-                )
-            )
-            found.append(Table(["Slice", "With --sigma", "Or added records"], rows))
+        text = f"{capital(weakest.title)} has the lowest effective ratio"
+        found.append(
+            Text(f"{text}: {cause}." if cause else f"{text}.", "plain" if result.too_alike is not None else "strong")
+        )
+        found.append(Bullets([_advice_text(each) for each in result.advice]))
     elif not result.sigma_n:
         found.append(Text("There is no noise without privacy, so there is no ratio. State --sigma to ask what if."))
     return found
+
+
+def _forecast_blocks(result: Fnr) -> list[Block]:
+    if result.too_alike:
+        return [
+            Text("The slices are too alike to rank by who will pay: two forecasts differ as much as they do.", "strong")
+        ]
+    known = [each for each in result.by_cell or result.by_class if each.forecast is not None]
+    ranked = sorted(known, key=lambda each: -(each.forecast or 0))
+    rows = [[each.title, str(rank), decimals(each.forecast, 3)] for rank, each in enumerate(ranked, 1)]
+    return [
+        Text("Who will pay, from miniatures of this run and of its twin. The order is the forecast, not the size:"),
+        Table(["Slice", "Rank", "Score"], rows, marked=0, mark="most", urgency=list(range(len(rows)))),
+        Text(f"{capital(ranked[0].title)} is forecast to pay the most for privacy.", "strong"),
+    ]
+
+
+def _advice_text(advice: Advice) -> str:
+    text = (
+        f"About {advice.added_records:,} more training records of {advice.title} would lift its ratio to today's "
+        f"median, still within ε = {rounded_up(advice.epsilon or 0)}."
+    )
+    if advice.sigma_epsilon is None:
+        return text
+    return f"{text} So would `--sigma {advice.sigma:.3g}`, at ε = {rounded_up(advice.sigma_epsilon)}."
 
 
 def _table(header: str, signals: list[Signal]) -> Table:

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from dpaudit.data.dataset import Feature, Layout
+from dpaudit.data.dataset import FIXED_KNOTS, Feature, Layout
 from dpaudit.data.table_features import slots_of
 from dpaudit.training.encoding.allowance import Looks, Needs
 from dpaudit.training.encoding.histograms import Histogram, measure
 
-# For a column that the budget could not afford. They cost nothing, and still tell small from large.
-_FIXED_KNOTS = [-1e4, -10.0, 0.0, 1.0, 10.0, 100.0, 1e4, 1e7]
 _MOST_PARTS = 10
 _DEVIATIONS_PER_PART = 3
 
@@ -39,7 +37,7 @@ def _with_knots(feature: Feature, values: np.ndarray, looks: Looks) -> tuple[Fea
         knots = np.unique(knots.clip(feature.low, feature.high))
     is_afforded = len(knots) > 1
     if not is_afforded:
-        knots = np.linspace(feature.low, feature.high, 3) if feature.declared else np.array(_FIXED_KNOTS)
+        knots = np.linspace(feature.low, feature.high, 3) if feature.declared else np.array(FIXED_KNOTS)
     return feature.replace(knots=knots.tolist(), center=0.0, scale=1.0), is_afforded
 
 

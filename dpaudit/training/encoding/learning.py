@@ -40,7 +40,7 @@ def learn_privately(
     """The model with its preprocessing, and what that cost. A resumed run has its `saved` one, and looks no more."""
     spec = model.spec
     randomness = Randomness(seed, purpose="preprocessing")
-    x = _one_row_each(rows, randomness) if budget.by_user else rows.x
+    x = rows.x[one_row_each(rows, randomness)] if budget.by_user else rows.x
     needs = columns.needs_of(spec.layout) if _has_knots(spec) else scales.needs_of(spec.layout, len(x))
     looks, ledger = allow(needs, budget.epsilon, budget.delta, len(x), budget.replaces, randomness)
     layout, unaffordable = (saved, []) if saved else _learn(spec, x, looks)
@@ -52,12 +52,12 @@ def learn_privately(
     return build_classifier(spec, model.net), ledger
 
 
-def _one_row_each(rows: Rows, randomness: Randomness) -> np.ndarray:
-    """One of each user's rows, at random, so that a user weighs as much as a record does."""
+def one_row_each(rows: Rows, randomness: Randomness) -> np.ndarray:
+    """The index of one of each user's rows, at random, so that a user weighs as much as a record does."""
     assert rows.users is not None
     order = randomness.permutation(len(rows))
     _, first = np.unique(rows.users.codes[order], return_index=True)
-    return rows.x[order[first]]
+    return order[first]
 
 
 def without_noise(model: Classifier, rows: Rows) -> Classifier:

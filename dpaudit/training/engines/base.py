@@ -1,20 +1,19 @@
 """What all engines share."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from dpaudit.training.losses import Loss, cross_entropy
 
 # From each record's gradient norm to the factor that its gradient is multiplied by.
 Scale = Callable[[Tensor], Tensor]
 
 # For a parameter with frozen output units: 1 for each unit that still trains, and 0 for the rest.
 Masks = dict[nn.Parameter, Tensor]
-
-# The label of a row that only pads a chunk. Its loss and gradient are exactly zero.
-IGNORED = -100
 
 
 class Unsupported(Exception):
@@ -29,6 +28,10 @@ class Engine(Protocol):
 
         A record is `views` consecutive rows, whose gradients are averaged. Masked units count for nothing.
         """
+        ...
+
+    def paused(self) -> AbstractContextManager[object]:
+        """A block whose passes through the model the engine takes no notice of."""
         ...
 
     def close(self) -> None:
@@ -50,22 +53,19 @@ def attach_gradient(model: nn.Module) -> Tensor:
     return flat
 
 
-def summed_loss(logits: Tensor, y: Tensor, views: int = 1) -> Tensor:
-    """Cross-entropy, summed and unweighted: any mean over the batch would couple its records."""
-    loss = functional.cross_entropy(logits, y, reduction="sum", ignore_index=IGNORED)
-    return loss / views if views > 1 else loss
-
-
 class PlainEngine:
     """Ordinary gradients, for training without privacy."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, loss: Loss = cross_entropy) -> None:
+        self.model, self.loss = model, loss
 
     def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
-        loss = summed_loss(self.model(x), y, views)
+        loss = self.loss(self.model(x), y) / views
         loss.backward()
         return loss.detach()[None]
+
+    def paused(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def close(self) -> None:
         pass

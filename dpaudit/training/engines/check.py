@@ -13,10 +13,10 @@ from dpaudit.training.engines.base import (
     Engine,
     Unsupported,
     attach_gradient,
-    summed_loss,
     trainable_parameters,
 )
 from dpaudit.training.engines.guard import Snapshot
+from dpaudit.training.losses import cross_entropy
 
 
 class _NoDropout(TorchFunctionMode):
@@ -30,7 +30,9 @@ def one_example_gradients(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor
     """Each parameter's gradients, shaped (records, *shape), from autograd on one record at a time."""
     parameters = trainable_parameters(model)
     rows = [
-        torch.autograd.grad(summed_loss(model(x[i : i + 1].clone()), y[i : i + 1]), parameters, materialize_grads=True)
+        torch.autograd.grad(
+            cross_entropy(model(x[i : i + 1].clone()), y[i : i + 1]), parameters, materialize_grads=True
+        )
         for i in range(len(x))
     ]
     return [torch.stack(column) for column in zip(*rows, strict=True)]

@@ -12,7 +12,7 @@ from dpaudit.training.engines.check import verify
 from dpaudit.training.engines.fast import FastEngine
 from dpaudit.training.engines.opacus_engine import OpacusEngine
 
-ENGINES: dict[str, Callable[[nn.Module], Engine]] = {"fast": FastEngine, "opacus": OpacusEngine}
+ENGINES: dict[str, Callable[..., Engine]] = {"fast": FastEngine, "opacus": OpacusEngine}
 # Numbers held for one chunk. On a CPU, more than this falls out of the cache and runs slower.
 _CHUNK_BUDGET = {"cpu": 2**23, "cuda": 2**27}
 

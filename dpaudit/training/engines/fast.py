@@ -5,22 +5,26 @@ Those come from the layer's input and that output gradient, once every record's 
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from dpaudit.training.engines.base import Masks, Scale, Unsupported, summed_loss
+from dpaudit.training.engines.base import Masks, Scale, Unsupported
 from dpaudit.training.engines.layers import RULES
 from dpaudit.training.engines.pieces import Explicit, Piece
+from dpaudit.training.losses import Loss, cross_entropy
 
 
 class FastEngine:
     """An `Engine` for models whose weights are all in layers that `RULES` knows."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, loss: Loss = cross_entropy) -> None:
+        self.model, self.loss = model, loss
+        self.is_paused = False
         self.trained: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {}
         for layer in model.modules():
             own = [(name, p) for name, p in layer.named_parameters(recurse=False) if p.requires_grad]
@@ -32,7 +36,7 @@ class FastEngine:
         self.hooks = [layer.register_forward_hook(self._record, prepend=True) for layer in self.trained]
 
     def _record(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if output.requires_grad:
+        if output.requires_grad and not self.is_paused:
             # An edge keeps pointing at this output even if an in-place operation follows, unless it is a view.
             output = output.clone() if output._is_view() else output
             self.calls.append((layer, inputs[0].detach(), inputs[0]._version, get_gradient_edge(output)))
@@ -40,7 +44,9 @@ class FastEngine:
 
     def add(self, x: Tensor, y: Tensor, scale: Scale, views: int = 1, masks: Masks | None = None) -> Tensor:
         self.calls.clear()
-        loss = summed_loss(self.model(x), y, views)
+        loss = self.loss(self.model(x), y)
+        if views > 1:
+            loss = loss / views
         calls, self.calls = self.calls, []
         edges: Any = [call[3] for call in calls]
         gradients = list(torch.autograd.grad(loss, edges, allow_unused=True))
@@ -68,6 +74,14 @@ class FastEngine:
                 assert parameter.grad is not None
                 piece.add_to(parameter.grad, factors)
         return norms
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
 
     def close(self) -> None:
         for hook in self.hooks:

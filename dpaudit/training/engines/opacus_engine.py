@@ -1,6 +1,8 @@
 """Per-example gradients from Opacus's hooks. Slower than the fast engine, but it knows more layers."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.errors import brief
-from dpaudit.training.engines.base import Masks, Scale, Unsupported, summed_loss, trainable_parameters
+from dpaudit.training.engines.base import Masks, Scale, Unsupported, trainable_parameters
+from dpaudit.training.losses import Loss, cross_entropy
 
 
 class _OutOfPlace(TorchFunctionMode):
@@ -26,10 +29,10 @@ class _OutOfPlace(TorchFunctionMode):
 class OpacusEngine:
     """An `Engine` that writes out every record's gradient."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, loss: Loss = cross_entropy) -> None:
         from opacus import GradSampleModule
 
-        self.parameters = trainable_parameters(model)
+        self.parameters, self.loss = trainable_parameters(model), loss
         layers = [m for m in model.modules() if any(p.requires_grad for p in m.parameters(recurse=False))]
         # Opacus misreads a convolution's input unless it is contiguous.
         self.hooks = [m.register_forward_pre_hook(_contiguous) for m in layers if isinstance(m, nn.Conv2d)]
@@ -49,7 +52,7 @@ class OpacusEngine:
                 warnings.filterwarnings("ignore", message="Full backward hook")
                 with _OutOfPlace():
                     logits = self.wrapped(x)
-                summed_loss(logits, y, views).backward()
+                (self.loss(logits, y) / views).backward()
             samples = [_take_samples(parameter, len(x)) for parameter in self.parameters]
         finally:
             for parameter, total in zip(self.parameters, sums, strict=True):
@@ -66,6 +69,15 @@ class OpacusEngine:
             if sample is not None and total is not None:
                 total += torch.tensordot(factors, sample, 1)
         return norms
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.wrapped.disable_hooks()
+        try:
+            with _OutOfPlace():
+                yield
+        finally:
+            self.wrapped.enable_hooks()
 
     def _remove_hooks(self) -> None:
         for hook in self.hooks:

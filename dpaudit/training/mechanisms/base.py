@@ -20,6 +20,7 @@ from dpaudit.training.clipping import CLIPPING_RULES, FlatClipping, Noise
 from dpaudit.training.defaults import DEFAULT_EPSILON, clip_for, complete_recipe, delta_for, private_learning_rate
 from dpaudit.training.engines.base import Engine, Masks, PlainEngine
 from dpaudit.training.inputs import Inputs
+from dpaudit.training.losses import Loss
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import PrivacyTarget, TrainingSpec
 
@@ -152,9 +153,9 @@ class Mechanism(ABC):
         """A fresh rule, for one run."""
         return CLIPPING_RULES[self.recipe.clipping](self.noise.clip if self.noise else 1.0)
 
-    def plain_engine(self, network: nn.Module) -> Engine:
+    def plain_engine(self, network: nn.Module, loss: Loss) -> Engine:
         """What sums the gradients when there is no noise."""
-        return PlainEngine(network)
+        return PlainEngine(network, loss)
 
     @abstractmethod
     def draw_batches(self, inputs: Inputs, randomness: Randomness) -> Iterator[Any]:

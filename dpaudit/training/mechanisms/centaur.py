@@ -42,6 +42,8 @@ class Centaur(PoissonUsers):
     @classmethod
     def check(cls, asked: TrainingSpec) -> None:
         super().check(asked)
+        if asked.recipe.balance or asked.recipe.adversarial:
+            raise InputError("--balance and --adversarial need one head for all, so leave out --personal-heads.")
         if asked.model.init or asked.model.backbone:
             raise InputError("--personal-heads trains a new body, so it cannot go with --init or --backbone.")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from dpaudit.privacy.randomness import Randomness
-from dpaudit.training.engines.base import IGNORED
 from dpaudit.training.inputs import Inputs, split_evenly
+from dpaudit.training.losses import IGNORED
 from dpaudit.training.mechanisms.base import Mechanism, Workbench
 
 

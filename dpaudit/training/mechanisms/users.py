@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
 from dpaudit.privacy.randomness import Randomness
-from dpaudit.training.engines.base import IGNORED, Engine
+from dpaudit.training.engines.base import Engine
 from dpaudit.training.engines.fast import FastEngine
 from dpaudit.training.inputs import Inputs
+from dpaudit.training.losses import IGNORED, Loss
 from dpaudit.training.mechanisms.base import Mechanism, Workbench
 from dpaudit.training.spec import TrainingSpec
 
@@ -38,8 +39,8 @@ class PoissonUsers(Mechanism):
         """Rows are set aside from each user, and few users vanish, so the steps stay."""
         return self.recipe.steps
 
-    def plain_engine(self, network: nn.Module) -> Engine:
-        return FastEngine(network)  # Each user still counts once, which needs a factor for each.
+    def plain_engine(self, network: nn.Module, loss: Loss) -> Engine:
+        return FastEngine(network, loss)  # Each user still counts once, which needs a factor for each.
 
     def draw_batches(self, inputs: Inputs, randomness: Randomness) -> Iterator[list[np.ndarray]]:
         users = rows_by_user(inputs.rows)

@@ -13,8 +13,9 @@ from dpaudit import notices
 from dpaudit.errors import InputError
 from dpaudit.models.architectures import ARCHITECTURES
 from dpaudit.training.clipping import FlatClipping
-from dpaudit.training.engines.base import IGNORED, attach_gradient
+from dpaudit.training.engines.base import attach_gradient
 from dpaudit.training.engines.choice import ENGINES, choose_engine
+from dpaudit.training.losses import IGNORED
 from tests.helpers import Residual, oracle
 
 

@@ -1,0 +1,1 @@
+"""`explain`: which part of each slice's cost is due to clipping, and which to noise."""

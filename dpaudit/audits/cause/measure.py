@@ -1,0 +1,98 @@
+"""Measuring the cause of a cost, by taking the noise away and then the clipping."""
+
+from typing import Any
+
+import numpy as np
+
+from dpaudit import notices
+from dpaudit.audits.cause.result import Arm, Cause, SliceCause
+from dpaudit.audits.cause.spec import CauseSpec
+from dpaudit.audits.fnr.result import Fnr
+from dpaudit.errors import InputError
+from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.metrics import estimate, privacy_cost
+from dpaudit.evaluation.partitions import Partition, partitions_of
+from dpaudit.subject.baseline import less_accurate
+from dpaudit.subject.retraining import Rerun, Retrained, retrain
+from dpaudit.subject.subject import Subject
+
+_STRIDES = (3.0, 10.0)
+# Each figure is the first arm's accuracy minus the second's.
+_DIFFERENCES = {
+    "privacy_cost": ("twin", "private"),
+    "due_to_clipping": ("twin", "clipped"),
+    "due_to_noise": ("clipped", "private"),
+    "recovered_by_stride": ("stride", "clipped"),
+}
+
+
+def measure_cause(subject: Subject, spec: CauseSpec, fnr: Fnr | None) -> Cause:
+    """Each slice's cost, split. `fnr` gives the ratio's factors to put beside it."""
+    if subject.privacy.is_non_private:
+        raise InputError("The model is not private, so there is no cost of privacy to explain.")
+    if spec.runs < 2:
+        raise InputError("Explaining a cost needs --seeds 2 or more, to tell it from the spread between runs.")
+    runs = _train_arms(subject, spec)
+    tables = {name: Examples.of_runs([run.examples for run in each]) for name, each in runs.items()}
+    if problem := less_accurate("the twin", tables["twin"], tables["private"]):
+        notices.warn("twin-unfit", problem=problem)
+    signals = {each.title: each for each in (*fnr.by_class, *fnr.by_cell)} if fnr else {}
+
+    def sliced(*partitions: Partition) -> list[SliceCause]:
+        found = [each for partition in partitions for each in split_cost(tables, partition)]
+        for index, each in enumerate(found):
+            if signal := signals.get(each.title):
+                found[index] = each.replace(share=signal.share, clip_factor=signal.clip_factor, fnr=signal.fnr)
+        return found
+
+    partitions = partitions_of(subject.examples)
+    return Cause(
+        runs=spec.runs,
+        arms=[
+            Arm.model_validate({"name": name, "lr": each[-1].lr, "accuracy": tables[name].accuracy})
+            for name, each in runs.items()
+        ],
+        overall=sliced(Partition.whole(len(subject.examples)))[0],
+        by_class=sliced(partitions.classes),
+        by_group=sliced(*partitions.all_groups()),
+        by_cell=sliced(*partitions.cells.values()),
+    )
+
+
+def _train_arms(subject: Subject, spec: CauseSpec) -> dict[str, list[Retrained]]:
+    repeats = range(spec.runs)
+    wanted = [
+        *(Rerun("private", repeat) for repeat in repeats[1:]),
+        *(Rerun("clipped", repeat) for repeat in repeats),
+        *(Rerun("twin", repeat, twin_lr=spec.twin_lr) for repeat in repeats),
+        *(Rerun("clipped", 0, stride) for stride in _STRIDES),
+    ]
+    done = zip(wanted, retrain(subject, wanted, spec.executor, "Training the arms"), strict=True)
+    arms: dict[str, list[Retrained]] = {"private": [], "clipped": [], "twin": []}
+    longer = {}
+    for rerun, run in done:
+        if run and rerun.stride == 1:
+            arms[rerun.arm].append(run)
+        elif run:
+            longer[rerun.stride] = run
+    arms["private"].insert(0, arms["private"][0]._replace(examples=subject.examples))
+    if longer:  # The stride is chosen on the training rows.
+        stride = max(longer, key=lambda each: longer[each].training_accuracy)
+        others = [Rerun("clipped", repeat, stride) for repeat in repeats[1:]]
+        rest = retrain(subject, others, spec.executor, "Training with a longer stride")
+        if all(rest):
+            arms["stride"] = [longer[stride], *filter(None, rest)]
+    return arms
+
+
+def split_cost(tables: dict[str, Examples], partition: Partition) -> list[SliceCause]:
+    """Every difference that these arms' tables allow, in each slice."""
+    counts = partition.count().tolist()
+    rows: list[dict[str, Any]] = [key | {"n": n} for key, n in zip(partition.keys, counts, strict=True)]
+    for name, (first, second) in _DIFFERENCES.items():
+        if first not in tables:
+            continue
+        found = estimate(privacy_cost(tables[second].beside(tables[first])), partition)
+        for row, value, ci in zip(rows, found.values.tolist(), np.column_stack(found.limits()).tolist(), strict=True):
+            row |= {name: value, f"{name}_ci": ci} if row["n"] else {name: None, f"{name}_ci": None}
+    return [SliceCause(**row) if row["n"] else SliceCause(**row, reason="no test rows") for row in rows]

@@ -1,0 +1,41 @@
+"""`explain`."""
+
+from typing import TYPE_CHECKING
+
+from dpaudit import config
+from dpaudit.commands.command import GATED, OPENING, STATED_RECIPE, Answer, Command, options
+
+if TYPE_CHECKING:
+    from dpaudit.commands.request import Request
+
+
+def _run(request: "Request") -> Answer:
+    subject, settings = request.open(retrains=True), request.settings
+
+    from dpaudit.audits.cause.measure import measure_cause
+    from dpaudit.audits.cause.result import ExplainResult
+    from dpaudit.audits.figures import Figures
+    from dpaudit.audits.fnr.measure import measure_fnr
+    from dpaudit.commands import resolve
+
+    subject.fit_spec()  # It refuses a model without training rows before anything is measured.
+    fnr = measure_fnr(subject, what_if=False) if subject.privacy.max_grad_norm else None
+    cause = measure_cause(subject, resolve.cause(settings), fnr)
+    return Answer(ExplainResult(**cause.fields(), **subject.common()), Figures(subject.privacy, fnr=fnr))
+
+
+COMMAND = Command(
+    name="explain",
+    position=25,
+    question="Is a slice's cost due to clipping or to noise?",
+    example="explain model.pt --workers 2",
+    argument="MODEL",
+    options=options(
+        "seeds", "twin_lr", *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, config.ExecutorOptions, *GATED
+    ),
+    common=("seeds", "data", "test_data", "group", "arch", "workers", "report", "as_json"),
+    run=_run,
+    result="dpaudit.audits.cause.result:ExplainResult",
+    rows="test",
+    python_help="Split each slice's cost on the test rows `x` and `y`, by training again on `train=(x, y)`.",
+)

@@ -1,0 +1,75 @@
+"""From a request to `remedy`'s spec, and from its winner back to a config."""
+
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from dpaudit.commands import resolve
+from dpaudit.commands.command import TRAINING
+from dpaudit.commands.request import Request
+from dpaudit.commands.stored_options import options_of_checkpoint
+from dpaudit.config import Settings, build_settings
+from dpaudit.config.loading import without_rivals
+from dpaudit.errors import InputError
+from dpaudit.files import check_outputs, write_atomically
+from dpaudit.studies.remedy.candidates import TIED_TO_THE_NETWORK
+from dpaudit.studies.remedy.result import Repair
+from dpaudit.studies.remedy.run import epsilon_of_recipe, find_remedy
+from dpaudit.studies.remedy.spec import RemedySpec
+from dpaudit.subject.subject import Subject
+
+
+def remedy_for(request: Request, config_path: str | None) -> tuple[Repair, Subject]:
+    """Search for a remedy, and write the config of the model that was saved."""
+    before = None
+    if request.model is not None:
+        stored = options_of_checkpoint(request.model_path(), request.settings)
+        before = request.open(retrains=True, reuses_options=True)
+        if not len(before.dataset.train):
+            raise InputError(
+                f"The data is not what {request.model} was trained on, so before and after would differ in it."
+            )
+        request = replace(request, settings=_over(stored, _given(request.settings)))
+        check_outputs(filter(None, [request.settings.out, config_path]), request.settings.inputs_read())
+    source, settings = request.source(), request.settings
+    if settings.sigma:  # Remedies are held to the recipe's ε, and not to its noise.
+        epsilon = epsilon_of_recipe(source, _spec(settings))
+        settings = _over(_given(settings), {"epsilon": epsilon, "preprocessing": settings.preprocessing or "data"})
+    repair, subject = find_remedy(source, _spec(settings), before)
+    if repair.checkpoint and config_path:
+        write_atomically(config_path, _config_text(settings, repair).encode())
+        repair = repair.replace(config=config_path)
+    return repair, subject
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude_unset=True, by_alias=True)
+
+
+def _over(options: dict[str, Any], changes: dict[str, Any]) -> Settings:
+    return build_settings(without_rivals(options, changes) | changes)
+
+
+def _spec(settings: Settings) -> RemedySpec:
+    return RemedySpec(
+        data=resolve.data(settings),
+        training=resolve.training(settings),
+        goal=settings.goal,
+        max_accuracy_loss=settings.max_accuracy_loss,
+        attack=resolve.attack(settings),
+        executor=resolve.executor(settings),
+        saving=resolve.saving(settings),
+        public_data=settings.public_data,
+    )
+
+
+def _config_text(settings: Settings, repair: Repair) -> str:
+    """It holds no seed, which would let its reader remove the noise."""
+    replaced = {"trust", *((*TIED_TO_THE_NETWORK, "width") if "arch" in repair.options else ())}
+    options = {key: value for key, value in _given(settings).items() if key in TRAINING and key not in replaced}
+    options = without_rivals(options, repair.options) | repair.options
+    header = (
+        f"# The recipe that dpaudit remedy chose: {repair.chosen or 'no change'}. Use it with dpaudit train --config.\n"
+    )
+    return header + yaml.safe_dump(options, allow_unicode=True, sort_keys=False)

@@ -1,0 +1,82 @@
+"""The view of `remedy`."""
+
+from functools import partial
+
+from dpaudit.audits.full.findings import cause_in_words
+from dpaudit.evaluation.slices import Slice
+from dpaudit.report import drawing
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, number, percent, rounded_up, span
+from dpaudit.report.views.common import slice_sets
+from dpaudit.studies.remedy.conclusion import conclusion
+from dpaudit.studies.remedy.result import Repair, Tested
+
+TITLE = "Remedy report"
+_GOALS = {"worst-slice": "the worst slice", "cost-gap": "the gap in the cost of privacy", "robustness": "robustness"}
+
+
+def blocks(result: Repair, conclude: bool = True) -> list[Block]:
+    """The search, and then before and after. Without `conclude`, as a section of a larger report."""
+    where = "rows of the public data" if result.searched_on == "public data" else "validation rows"
+    found: list[Block] = [
+        Heading("Remedies tried"),
+        Text(
+            f"The goal is {_GOALS[result.goal]}, for at most {100 * result.max_accuracy_loss:g} points of overall "
+            f"accuracy. Each remedy had three learning rates, and was judged on {result.validation_rows:,} {where}."
+        ),
+    ]
+    if result.cause:
+        found.append(Text(f"On those rows, from one run of each kind: {cause_in_words(result.cause)}"))
+    rows = [
+        [each.name, each.status, number(each.lr_factor), percent(each.score).rstrip("%"), percent(each.accuracy)]
+        for each in result.candidates
+    ]
+    found += [
+        Table(["Remedy", "Outcome", "Rate ×", "Score", "Accuracy"], rows, labels=2, whole=True),
+        Text("A higher score is better. A remedy that was dropped early has the figures of a short run.", "quiet"),
+        Bullets([f"{each.name}: {each.reason}" for each in result.candidates if each.reason], "quiet"),
+        Heading("Before and after, on the test rows"),
+        _summary(result),
+    ]
+    for (header, before), (_, after) in zip(slice_sets(result.before), slice_sets(result.after), strict=True):
+        if result.chosen and not before[0].is_intersection:
+            found += _slice_blocks(header, before, after)
+    found.append(
+        Text(
+            f"All {result.private_runs} private run(s) on these rows together cost ε = "
+            f"{rounded_up(result.composed_epsilon)} at δ = {result.composed_delta:.3g}. That leaves out the "
+            "validation scores and the runs without noise, which no ε covers."
+        )
+    )
+    if files := [path for path in (result.checkpoint, result.config, result.release) if path]:
+        found.append(Text(f"Saved {' and '.join(files)}."))
+    return [*found, Text(conclusion(result), "strong")] if conclude else found
+
+
+def _cells(each: Slice | None) -> list[str]:
+    return [percent(each.accuracy), span(each.ci, "-")] if each else ["–", "–"]
+
+
+def _summary(result: Repair) -> Table:
+    both: tuple[Tested, Tested] = (result.before, result.after)
+    rows = [
+        ["Overall", *(cell for each in both for cell in _cells(each.overall))],
+        ["Worst slice", *(cell for each in both for cell in _cells(each.worst))],
+    ]
+    if result.goal == "robustness":
+        rows.append([f"Under attack at {result.radius:.3g}", *(cell for each in both for cell in _cells(each.robust))])
+    if result.goal == "cost-gap":
+        rows.append(["Cost gap, points", *(cell for each in both for cell in (percent(each.cost_gap).rstrip("%"), ""))])
+    rows.append(["ε", *(cell for each in both for cell in (rounded_up(each.privacy.epsilon or 0), ""))])
+    return Table(["Figure", "Before", "95% CI", "After", "95% CI"], rows)
+
+
+def _slice_blocks(header: str, before: list[Slice], after: list[Slice]) -> list[Block]:
+    pairs = list(zip(before, after, strict=True))
+    rows = [[old.name, f"{old.n:,}", *_cells(old), *_cells(new)] for old, new in pairs]
+    order = sorted(range(len(pairs)), key=lambda index: (not before[index].n, before[index].accuracy or 0))
+    shown = [pairs[index] for index in order[:24] if before[index].n]
+    caption = f"Accuracy by {header.replace('Class', 'class')}, before and after"
+    return [
+        Table([header, "n", "Before", "95% CI", "After", "95% CI"], rows, urgency=order),
+        Plot(caption, partial(drawing.before_and_after, shown), 0.9 + 0.3 * len(shown)),
+    ]

@@ -1,0 +1,1 @@
+"""`remedy`: which recipe serves a goal best at the same ε."""

@@ -1,0 +1,73 @@
+"""`remedy`."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import dpaudit
+from dpaudit.evaluation.examples import Examples
+from dpaudit.studies.remedy.scoring import Judge
+from tests.helpers import pld_epsilon
+
+
+def save(path, counts, flip_test=False, distance=2.0):
+    rng = np.random.default_rng(len(path))
+    arrays = {}
+    for split, sizes in (("train", counts), ("test", [400, 400])):
+        y = np.repeat([0, 1], sizes)
+        arrays[f"x_{split}"] = (distance * np.eye(4)[y] + rng.normal(size=(len(y), 4))).astype("f4")
+        arrays[f"y_{split}"] = 1 - y if flip_test and split == "test" else y
+    np.savez(path, **arrays)
+
+
+RECIPE = "--arch linear --bounds -14,14 --epsilon 2 --steps 30 --batch-size 600 --seed 0"
+
+
+def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows(cli):
+    save("d.npz", [2800, 250])
+    first = cli.json(f"train --data d.npz {RECIPE} --out m.pt")
+    result = cli.json("remedy m.pt --max-accuracy-loss 0.1 --seed 0 --release r.safetensors --report r.html")
+    assert result["chosen"] == "balance"
+    assert result["before"]["overall"]["accuracy"] == first["overall"]["accuracy"]
+    assert result["after"]["worst"]["accuracy"] > 0.85 and result["gain_ci"][0] > 0.1
+    assert 1.95 < result["after"]["privacy"]["epsilon"] <= first["privacy"]["epsilon"]
+    assert result["composed_epsilon"] > pld_epsilon(result["privacy"]["history"] * (result["private_runs"] - 1), 1e-5)
+    assert "chosen-on-private-data" in [each["code"] for each in cli.json("card r.safetensors")["privacy"]["notices"]]
+    assert "seed" not in yaml.safe_load(Path(result["config"]).read_text())
+    again = cli.json(f"train --config {result['config']} --seed 0 --out again.pt")
+    assert again["overall"] == cli.json("disparity remedied.pt")["overall"]
+
+    save("d.npz", [2800, 250], flip_test=True)
+    cli.json(f"train --data d.npz {RECIPE} --out m.pt")
+    assert cli.json("remedy m.pt --max-accuracy-loss 0.1 --seed 0")["candidates"] == result["candidates"]
+    strict = cli.json("remedy m.pt --max-accuracy-loss 0 --seed 0 --out strict.pt")
+    assert strict["chosen"] != "balance"
+
+
+def test_when_nothing_helps_it_says_so_and_public_data_leaves_no_caveat(cli):
+    save("d.npz", [900, 900], distance=9)
+    save("public.npz", [900, 900], distance=9)
+    command = f"remedy --data d.npz {RECIPE} --public-data public.npz --goal cost-gap"
+    result = cli.json(command)
+    assert result["chosen"] is None and result["after"] == result["before"]
+    assert result["private_runs"] == 1
+    assert result["composed_epsilon"] == pytest.approx(result["privacy"]["epsilon"], rel=0.01)
+    assert "chosen-on-private-data" not in [each["code"] for each in result["privacy"]["notices"]]
+    assert "No remedy helped beyond chance" in cli.run(command).out
+
+
+def test_equal_runs_are_seldom_told_apart():
+    rng = np.random.default_rng(0)
+    label = np.repeat(np.arange(4), [200, 80, 30, 12])
+    judge = Judge.of("worst-slice", Examples(list("abcd"), label, {}, label), smooth=True)
+    claims = [judge.gain(*(rng.random((2, len(label))) < 0.7).astype(float))[1][0] > 0 for _ in range(10)]
+    assert sum(claims) <= 1
+
+
+def test_refusals(cli):
+    assert "no privacy" in cli.error("remedy --no-privacy")
+    dpaudit.train(sigma=1, steps=1, out="m.pt", release="r.safetensors")
+    assert "holds no recipe" in cli.error("remedy r.safetensors")
+    assert "overwrite an input" in cli.error("remedy m.pt --out m.pt")
