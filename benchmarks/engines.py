@@ -9,6 +9,7 @@ the growth in resident size over the steps, in a fresh process for each case (Li
 """
 
 import argparse
+import contextlib
 import functools
 import multiprocessing
 import statistics
@@ -19,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from opacus import PrivacyEngine
+from opacus.layers import DPMultiheadAttention
 from torch import nn
 
 from dpaudit.data.dataset import Layout, Rows
@@ -37,17 +39,55 @@ MODELS = {
     "mlp": ((1, 28, 28), 10, 512),
     "deep-cnn": ((3, 32, 32), 10, 256),
     "two-layer-cnn": ((2, 100), 2, 128),
+    "embeddings": ((14,), 2, 512),
+    "transformer": ((32,), 4, 128),
 }
 OPACUS_MODES = ("hooks", "functorch", "ew", "ghost")
 LR = 1e-4
 
 
-def setup(arch, scale=1):
+class TableModel(nn.Module):
+    """Six numbers, and eight categories with an embedding each."""
+
+    def __init__(self, attention):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(50, 8) for _ in range(8))
+        self.body = nn.Sequential(nn.Linear(70, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 2))
+
+    def forward(self, x):
+        codes = x[:, 6:].long()
+        return self.body(torch.cat([x[:, :6], *(table(codes[:, i]) for i, table in enumerate(self.tables))], 1))
+
+
+class Transformer(nn.Module):
+    """Two of torch's encoder layers over 32 tokens. Opacus needs its own attention in them."""
+
+    def __init__(self, attention):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(2000, 64), nn.Embedding(32, 64)
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True) for _ in range(2)))
+        for layer in self.layers:
+            layer.self_attn = attention(64, 4, batch_first=True)
+        self.head = nn.Linear(64, 4)
+
+    def forward(self, x):
+        positions = torch.arange(32).expand(len(x), -1).contiguous()
+        return self.head(self.layers(self.tokens(x.long()) + self.positions(positions)).mean(1))
+
+
+OWN = {"embeddings": (TableModel, 50), "transformer": (Transformer, 2000)}
+
+
+def setup(arch, scale=1, attention=nn.MultiheadAttention):
     shape, classes, batch = MODELS[arch]
     layout = Layout(kind="image" if len(shape) == 3 else "patches", shape=shape, classes=list("0123456789")[:classes])
     rng = np.random.default_rng(0)
     rows = Rows(rng.random((batch * scale, *shape), np.float32), rng.integers(classes, size=batch * scale))
     torch.manual_seed(0)
+    if arch in OWN:
+        make, ids = OWN[arch]
+        rows = Rows(np.floor(rows.x * ids * 0.999), rows.y)
+        return build_classifier(ModelSpec(arch="custom", layout=layout), make(attention)), rows
     return build_classifier(ModelSpec(arch=arch, layout=layout)), rows
 
 
@@ -60,9 +100,9 @@ def dpaudit_step(arch, private, scale=1, chunk=None):
     return Loop(spec, inputs_for(spec)).step
 
 
-def stock_parts(arch):
+def stock_parts(arch, attention=nn.MultiheadAttention):
     # Opacus's convolution gradients are wrong in the channels-last layout.
-    model, rows = setup(arch)
+    model, rows = setup(arch, attention=attention)
     net = model.net.to(memory_format=torch.contiguous_format)
     return net, torch.optim.SGD(net.parameters(), LR, 0.9), torch.tensor(rows.x), torch.tensor(rows.y)
 
@@ -80,7 +120,7 @@ def stock_step(arch):
 
 
 def opacus_step(arch, mode, chunks=1):
-    net, optimizer, x, y = stock_parts(arch)
+    net, optimizer, x, y = stock_parts(arch, DPMultiheadAttention)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=len(x))
     criterion = nn.CrossEntropyLoss()
     net, optimizer, *rest = PrivacyEngine().make_private(
@@ -104,13 +144,25 @@ def opacus_step(arch, mode, chunks=1):
     return step
 
 
+def modes_for(arch):
+    """Opacus's modes that can take a step on this model."""
+    if arch not in OWN:
+        return OPACUS_MODES
+    working = []
+    for mode in OPACUS_MODES:
+        with contextlib.suppress(Exception):
+            opacus_step(arch, mode)()
+            working.append(mode)
+    return working
+
+
 def cases(arch):
     found = {
         "fast": functools.partial(dpaudit_step, arch, True),
         "tuned": functools.partial(dpaudit_step, arch, False),
         "stock": functools.partial(stock_step, arch),
     }
-    for mode in OPACUS_MODES:
+    for mode in modes_for(arch):
         for chunks in (1, 4, 8):
             found[f"{mode}/{chunks}"] = functools.partial(opacus_step, arch, mode, chunks)
     return found
@@ -166,15 +218,15 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     for arch in [] if arguments.no_memory else arguments.models:
-        names = ["fast", "fast×10", *(f"{mode}/1" for mode in OPACUS_MODES), "stock", "tuned"]
+        names = ["fast", "fast×10", "hooks/1", "ghost/1", "stock", "tuned"]
         print(f"{arch}, peak MB: " + ", ".join(f"{name} {peak(arch, name):.1f}" for name in names), flush=True)
     speedups, whole = [], []
     for arch in arguments.models:
         times = time_steps({name: make() for name, make in cases(arch).items()}, arguments.rounds)
-        best = [min((name for name in times if name.startswith(mode)), key=times.get) for mode in OPACUS_MODES]
+        best = [min((name for name in times if name.startswith(mode)), key=times.get) for mode in modes_for(arch)]
         speedups.append(min(times[name] for name in best) / times["fast"])
         print(f"{arch}: " + ", ".join(f"{name} {times[name]:.2f} ms" for name in ["fast", *best, "stock", "tuned"]))
-        whole.append(min(times[f"{mode}/1"] for mode in OPACUS_MODES) / times["fast"])
+        whole.append(min(ms for name, ms in times.items() if name.endswith("/1")) / times["fast"])
         print(
             f"  {speedups[-1]:.2f}× the best Opacus mode ({whole[-1]:.2f}× without chunks); "
             f"{times['fast'] / times['stock']:.2f}× the stock and "

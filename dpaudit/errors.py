@@ -12,6 +12,10 @@ class DivergedError(InputError):
     """Training produced a loss or weight that is not finite."""
 
 
+class ModelError(InputError, RuntimeError):
+    """The user's own network raised an error, or returned no scores."""
+
+
 def listing(names: Iterable[object], limit: int = 8) -> str:
     """Quote a few names for a message: `'a', 'b' and 3 more`."""
     quoted = [repr(str(name)[:60]) for name in names]

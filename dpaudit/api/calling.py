@@ -23,7 +23,15 @@ def call(command: Command, keywords: dict[str, Any]) -> Result:
     argument = own.get("kind", own.get("model"))
     if isinstance(argument, os.PathLike):
         argument = os.fspath(argument)
+    objects: dict[str, Any] = {
+        name: options.pop(name)
+        for name in ("loss", "optimizer")
+        if name in command.options and _is_code(options.get(name))
+    }
+    if "trainer" in own:
+        objects["trainer"] = own["trainer"]
     request = make_request(command, options, argument, own.get("config"))
+    request = replace(request, settings=request.settings.holding(objects))
     if "accountant" in own and request.model is None and not request.settings.init:
         raise InputError("`accountant=` describes a model's training, so it needs that model.")
     request = _with_rows(command, replace(request, accountant=own.get("accountant")), own)
@@ -31,6 +39,10 @@ def call(command: Command, keywords: dict[str, Any]) -> Result:
     if request.settings.as_json:
         print(render_json(result), end="")
     return result
+
+
+def _is_code(value: Any) -> bool:
+    return value is not None and not isinstance(value, str)
 
 
 def run_and_report(command: Command, request: Request) -> Result:
@@ -46,7 +58,7 @@ def run_and_report(command: Command, request: Request) -> Result:
 def _with_rows(command: Command, request: Request, own: dict[str, Any]) -> Request:
     if not command.has_labelled_rows:
         return replace(request, records=own.get("x"))
-    if not own.keys() & {"x", "y", "groups", "train", "test"}:
+    if not own.keys() & {"x", "y", "groups", "train", "test", "transformer"}:
         return request
     if "x" not in own or "y" not in own:
         raise InputError("Pass both x and y, or neither and `data=`.")
@@ -62,5 +74,6 @@ def _with_rows(command: Command, request: Request, own: dict[str, Any]) -> Reque
         other=own.get("test" if are_training else "train"),
         first_are_training=are_training,
         needs_test_rows=command.needs_test_rows,
+        transformer=own.get("transformer"),
     )
     return replace(request, settings=request.settings.replace(data=GivenRows.NAME), rows=rows.source)

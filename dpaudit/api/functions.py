@@ -32,7 +32,10 @@ def python_keywords(command: Command) -> list[str]:
     if not command.has_labelled_rows:
         return ["config"]
     other_rows = {"training": ["test"], "test": ["train"], "either": ["train", "test"]}[command.rows]
-    return ["groups", *other_rows, *(["accountant"] if command.takes_model else []), "config"]
+    own = ["accountant", "transformer"] if command.takes_model else []
+    if "twin" in command.options or "references" in command.options:
+        own.append("trainer")
+    return ["groups", *other_rows, *own, "config"]
 
 
 def function_of(command: Command) -> Callable[..., Any]:

@@ -29,6 +29,8 @@ _Number: TypeAlias = float | str  # Such as "8/255" or "5%".
 """
 _OWN_TYPES = {
     "kind": "str",
+    "loss": "Any",
+    "optimizer": "Any",
     "model": "Module | str | PathLike[str]",
     "config": "str | PathLike[str]",
     "train": "Sequence[Any]",
@@ -53,7 +55,8 @@ def _function(command: Command) -> str:
         lines.append(f"{parameter.name}: {annotation}" if is_required else _optional(parameter.name, annotation))
     lines.append("*")
     lines += [_optional(name, _OWN_TYPES.get(name, "Any")) for name in python_keywords(command)]
-    lines += [_optional(each.key, _spelt(each.annotation)) for each in map(describe_option, command.options)]
+    for each in map(describe_option, command.options):
+        lines.append(_optional(each.key, _OWN_TYPES.get(each.key) or _spelt(each.annotation)))
     parameters = "".join(f"    {line},\n" for line in lines)
     docstring = textwrap.indent(f'"""{cleandoc(command.python_help)}"""', "    ")
     return f"def {command.name.replace('-', '_')}(\n{parameters}) -> {command.result.split(':')[1]}:\n{docstring}\n"

@@ -15,10 +15,11 @@ from dpaudit.attacks.strong import STRONG_STAGES
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples, Scored
+from dpaudit.evaluation.predict import is_random
 from dpaudit.models.classifier import Classifier
 from dpaudit.models.probing import set_eval
 from dpaudit.models.stems import fast_stems
-from dpaudit.training.devices import torch_seeded
+from dpaudit.training.devices import input_gradients, torch_seeded
 from dpaudit.training.engines.choice import choose_chunk
 
 Stage = Callable[[Search, int, bool], None]
@@ -45,7 +46,7 @@ def attack_rows(
     if model.spec.personal:
         raise InputError("Models with personal heads cannot be attacked: there is one model for each user.")
     set_eval(model.to(device))
-    box = box_for(model.spec.layout, rows.x, max(radii), device)
+    box = box_for(model.spec.layout, rows.x, max(radii), spec.hold, device)
     campaign = _Campaign(model, rows, clean, spec, device)
     return [campaign.attack(Threat(box, spec.norm, radius)) for radius in sorted(radii)]
 
@@ -59,9 +60,12 @@ class _Campaign:
         self.prediction, self.loss = clean.prediction.copy(), clean.loss.copy()
         self.stages = PGD_STAGES | STRONG_STAGES if spec.strength == "strong" else PGD_STAGES
         sample = self._floats(np.arange(min(4, len(rows))))
-        self.chunk = 32 if model.is_costly_to_prepare else choose_chunk(model.trainable(), model.prepare(sample))
-        with torch.no_grad():
-            self.is_random = not torch.allclose(model(sample), model(sample), rtol=1e-4, atol=1e-6)
+        self.chunk = (
+            32
+            if model.is_costly_to_prepare and not model.spec.text_encoder
+            else choose_chunk(model.trainable(), model.prepare(sample))
+        )
+        self.is_random = is_random(model, rows, device)
 
     @property
     def standing(self) -> np.ndarray:
@@ -95,7 +99,7 @@ class _Campaign:
                 part = targets[start : start + self.chunk]
                 y = torch.from_numpy(self.rows.y[part]).to(self.device)
                 search = Search(self.model, threat, self._floats(part), y)
-                with fast_stems(self.model):
+                with fast_stems(self.model), input_gradients(self.model):
                     self.stages[name](search, self.spec.steps, not takes_everyone)
                 self._keep_worst(part, search)
                 has_no_gradient[part] = search.flat.cpu().numpy()

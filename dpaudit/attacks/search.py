@@ -39,7 +39,7 @@ class Search:
     def logits(self, unit: Tensor, rows: Tensor, may_stray: bool = False) -> Tensor:
         """The model's logits at points proposed for these rows. Points that `may_stray` are checked first."""
         box = self.threat.box
-        origin = self.x[rows] if may_stray or self.x.dtype == torch.float64 else self.x
+        origin = self.x[rows] if may_stray or type(box) is not Box else self.x  # A plain box needs none.
         x = box.from_unit(unit, origin)
         logits = self.model(x).float()
         with torch.no_grad():

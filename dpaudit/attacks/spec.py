@@ -19,6 +19,7 @@ class AttackSpec:
     steps: int = 20
     rows: int | None = None
     accuracy_only: bool = False
+    hold: tuple[str, ...] = ()  # Columns that may not move.
     seed: int = 0
     sample_seed: int = 0
 

@@ -72,5 +72,7 @@ DATA = options(config.SourceOptions, config.ColumnOptions)
 TRAINING = options(
     *DATA, config.ModelOptions, config.PrivacyOptions, config.RecipeOptions, config.RemedyOptions, config.UserOptions
 )
-OPENING = options(*DATA, "arch", "mean", "std", "outputs", "heads", "trust", "delta", "user")
-STATED_RECIPE = options("epochs", "steps", "batch_size", "optimizer", "momentum", "weight_decay", "average")
+OPENING = options(*DATA, "arch", "mean", "std", "outputs", "logits", "backbone", "heads", "trust", "delta", "user")
+STATED_RECIPE = options(
+    "epochs", "steps", "batch_size", "loss", "class_weight", "optimizer", "momentum", "weight_decay", "average"
+)

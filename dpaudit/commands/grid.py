@@ -54,7 +54,7 @@ def expand(settings: Settings, seeds: int) -> list[tuple[dict[str, str], Setting
             label |= names
             options = without_rivals(options, changes) | changes
         try:
-            points.append((label, build_settings(options)))
+            points.append((label, build_settings(options).holding(settings.objects)))
         except InputError as error:
             raise InputError(f"In the sweep at {describe(label)}: {error}") from None
     return points

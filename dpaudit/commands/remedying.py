@@ -30,12 +30,14 @@ def remedy_for(request: Request, config_path: str | None) -> tuple[Repair, Subje
             raise InputError(
                 f"The data is not what {request.model} was trained on, so before and after would differ in it."
             )
-        request = replace(request, settings=_over(stored, _given(request.settings)))
+        request = replace(request, settings=_over(stored, _given(request.settings)).holding(request.settings.objects))
         check_outputs(filter(None, [request.settings.out, config_path]), request.settings.inputs_read())
     source, settings = request.source(), request.settings
     if settings.sigma:  # Remedies are held to the recipe's ε, and not to its noise.
         epsilon = epsilon_of_recipe(source, _spec(settings))
-        settings = _over(_given(settings), {"epsilon": epsilon, "preprocessing": settings.preprocessing or "data"})
+        settings = _over(
+            _given(settings), {"epsilon": epsilon, "preprocessing": settings.preprocessing or "data"}
+        ).holding(settings.objects)
     repair, subject = find_remedy(source, _spec(settings), before)
     if repair.checkpoint and config_path:
         write_atomically(config_path, _config_text(settings, repair).encode())

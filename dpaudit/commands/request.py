@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dpaudit.subject.subject import Subject
     from dpaudit.subject.training import Trained
 
-_TRAINING_ONLY = ("lr", "epsilon", "no_privacy", "out", "release", "init", "backbone")
+_TRAINING_ONLY = ("lr", "epsilon", "no_privacy", "out", "release", "init")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dpaudit.gate.policy import Policy, read_policy
 from dpaudit.runs.executor import ExecutorSpec
 from dpaudit.studies.public_data import PublicSpec
 from dpaudit.subject.spec import BaselineSpec, OpeningSpec
-from dpaudit.training.spec import Compute, ModelChoice, PrivacyTarget, RecipeChoice, SavingSpec, TrainingSpec
+from dpaudit.training.spec import Compute, ModelChoice, OwnCode, PrivacyTarget, RecipeChoice, SavingSpec, TrainingSpec
 
 Spec = TypeVar("Spec")
 
@@ -36,9 +36,15 @@ def data(settings: Settings) -> DataSpec:
 
 def training(settings: Settings) -> TrainingSpec:
     """How to train, or how a model is said to have been trained."""
+    code = _own_code(settings)
     return TrainingSpec(
         model=by_name(ModelChoice, settings, mean=_if_given(settings, "mean"), std=_if_given(settings, "std")),
-        recipe=by_name(RecipeChoice, settings, weight_decay=_if_given(settings, "weight_decay")),
+        recipe=by_name(
+            RecipeChoice,
+            settings,
+            weight_decay=_if_given(settings, "weight_decay"),
+            optimizer="own" if code.optimizer else _if_given(settings, "optimizer"),
+        ),
         target=by_name(PrivacyTarget, settings),
         is_private=not settings.no_privacy,
         mechanism=_mechanism(settings),
@@ -46,7 +52,14 @@ def training(settings: Settings) -> TrainingSpec:
         centring=settings.centring,
         compute=by_name(Compute, settings),
         seed=settings.seed,
+        code=code,
     )
+
+
+def _own_code(settings: Settings) -> OwnCode:
+    named = {name: value for name in ("loss", "optimizer") if ":" in (value := getattr(settings, name) or "")}
+    states_loss = bool(settings.loss or settings.class_weight or "loss" in settings.objects)
+    return OwnCode(**named | dict(settings.objects), states_loss=states_loss)
 
 
 def _mechanism(settings: Settings) -> str:
@@ -72,7 +85,7 @@ def opening(settings: Settings) -> OpeningSpec:
 
 def baseline(settings: Settings) -> BaselineSpec:
     """What to measure the cost of privacy against."""
-    return BaselineSpec(settings.twin, settings.twin_lr, settings.baseline)
+    return BaselineSpec(settings.twin, settings.twin_lr, settings.baseline, settings.accept_guess)
 
 
 def disparity(settings: Settings) -> DisparitySpec:
@@ -89,6 +102,7 @@ def attack(settings: Settings) -> AttackSpec:
         steps=settings.attack_steps,
         rows=settings.attack_rows,
         accuracy_only=settings.accuracy_only,
+        hold=tuple(settings.hold),
         seed=settings.seed or 0,
         sample_seed=settings.split_seed,
     )

@@ -21,6 +21,8 @@ def options_of_checkpoint(path: str, settings: Settings) -> dict[str, Any]:
         raise InputError(f"{path} has no ε to repair it at: {privacy.reason}.")
     if stored.earlier:
         raise InputError(f"{path} was trained from another model. Leave it out, and pass train's options with --init.")
+    if (recipe.loss and not settings.loss) or (recipe.optimizer == "own" and not settings.given("optimizer")):
+        raise InputError(f"{path} was trained with your own loss or optimizer. Pass that --loss or --optimizer again.")
     found = stored.provenance.spec.model_dump(mode="json", exclude_unset=True)
     found |= {"epsilon": privacy.epsilon, "delta": privacy.delta, "clip": privacy.max_grad_norm}
     found |= {name: getattr(recipe, name) for name in _RECIPE}
@@ -36,13 +38,15 @@ def options_of_checkpoint(path: str, settings: Settings) -> dict[str, Any]:
 
 def _model_options(stored: Stored, path: str, settings: Settings) -> dict[str, Any]:
     spec = stored.model.spec
-    found: dict[str, Any] = spec.model_dump(include={"width", "initialisation"}, exclude_none=True)
+    found: dict[str, Any] = spec.model_dump(include={"width", "initialisation", "logits"}, exclude_none=True)
     if spec.backbone:
         if not settings.backbone:
             raise InputError(f"{path} does not hold the name of its backbone. Pass the same --backbone again.")
         found |= {"backbone_size": spec.backbone.size, "tune": "head" if spec.head_only else "all"}
     else:
         found["arch"] = spec.arch
+    if spec.text_encoder:
+        found["backbone"] = spec.text_encoder.name
     if (spec.mean or spec.std) and (spec.mean, spec.std) != kind_of(spec.layout).default_normalisation(spec.layout):
         found |= {"mean": spec.mean, "std": spec.std}
     if not any(caveat.code == "public-facts" for caveat in stored.privacy.notices):

@@ -10,6 +10,7 @@ from dpaudit.config.values import (
     Count,
     Distinct,
     Listed,
+    Names,
     NonNegative,
     Number,
     OpenShare,
@@ -26,6 +27,7 @@ class BaselineOptions(Options):
 
     twin: bool = option(False, "", "Train a matched non-private twin as the baseline.")
     twin_lr: Positive | None = option(None, "RATE", "The twin's learning rate. By default it is searched for.")
+    accept_guess: bool = option(False, "", "Let cost rules pass although the twin's recipe was guessed.")
     baseline: PathText | None = option(None, "MODEL", "A non-private model to compare with.")
 
 
@@ -61,6 +63,9 @@ class AttackOptions(Options):
     strength: Literal["pgd", "strong"] = option("pgd", "pgd|strong", "strong adds APGD, FAB and Square after PGD.")
     attack_steps: Annotated[Count, Field(le=100_000)] = option(20, "N", "PGD steps.")
     attack_rows: Count | None = option(None, "N", "Attack a random sample of this many test rows.")
+    hold: Annotated[Names, CommaListed] = option(
+        [], "COL", "A column that may not move: its name, or its position from 0. Repeats."
+    )
     accuracy_only: bool = option(False, "", "Stop at each record's first failure: faster, but gives no loss.")
 
 

@@ -58,6 +58,8 @@ class SourceOptions(Options):
     test_data: PathText | None = option(None, "SOURCE", "Test rows, in place of a held-out split.")
     drop: Names = option([], "COL", "A column that the model must not see. Repeats.")
     categorical: Names = option([], "COL", "A column to read as categories, whatever it holds. Repeats.")
+    text: Text | None = option(None, "COL", "A column of free text, which a frozen encoder embeds.")
+    input: Annotated[Names, CommaListed] = option([], "NAME", "An array of an .npz file that the model takes. Repeats.")
     test_fraction: OpenShare = option(0.2, "SHARE", "The share held out when the data has no test split.")
     split_seed: Seed = option(0, "N", "Seeds the split, thinning and synthetic data; never the noise.")
     thin: Annotated[dict[Text, Share], Mapped] = option(

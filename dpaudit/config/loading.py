@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from dpaudit.config.data_options import SyntheticOptions
-from dpaudit.config.settings import INPUT_PATHS, RIVALS, Settings
+from dpaudit.config.settings import CODE_OPTIONS, INPUT_PATHS, RIVALS, Settings
 from dpaudit.config.yaml_file import read_mapping
 from dpaudit.errors import InputError, suggest
 
@@ -39,7 +39,9 @@ def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     optional = {name for name, field in Settings.model_fields.items() if field.default in (None, [], {})}
     stored = {key: value for key, value in stored.items() if value is not None or key not in optional}
     refuse_code(
-        {key: value for key, value in stored.items() if key != "arch" or key not in flags}, path, flags.get("trust")
+        {key: value for key, value in stored.items() if key not in CODE_OPTIONS or key not in flags},
+        path,
+        flags.get("trust"),
     )
     stored = without_rivals(stored, flags)
     for key in INPUT_PATHS:
@@ -53,8 +55,11 @@ def refuse_code(values: Mapping[str, Any], where: object, trust: object) -> None
     """Only the command line can ask for code to run."""
     if "trust" in values:
         raise InputError(f"{where} sets `trust`, which a file cannot grant. Pass --trust on the command line.")
-    if ":" in str(values.get("arch", "")) and not trust:
-        raise InputError(f"{where} names code to run (arch: {values['arch']}). Pass that --arch yourself, or --trust.")
+    for name in CODE_OPTIONS:
+        if ":" in str(values.get(name, "")) and not trust:
+            raise InputError(
+                f"{where} names code to run ({name}: {values[name]}). Pass that --{name} yourself, or --trust."
+            )
 
 
 def without_rivals(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """All options together."""
 
+import secrets
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import ValidationInfo, model_validator
@@ -24,6 +26,8 @@ from dpaudit.config.training_options import ModelOptions, PrivacyOptions, Recipe
 
 # Options that exclude each other. One given as a flag replaces any of its rivals in the config.
 RIVALS = (("sigma", "epsilon", "no_privacy"), ("epochs", "steps"), ("twin", "baseline"), ("user", "simulate_users"))
+# Options that can name code to run.
+CODE_OPTIONS = ("arch", "loss", "optimizer")
 # Options that name something to read.
 INPUT_PATHS = (
     "data",
@@ -65,6 +69,7 @@ class Settings(
     """All options of all commands, so that one config file can serve a whole pipeline."""
 
     _flags: frozenset[str] = frozenset()
+    _objects: Mapping[str, Any] = {}
 
     @model_validator(mode="after")
     def _refuse_rivals(self, info: ValidationInfo) -> Self:
@@ -86,9 +91,21 @@ class Settings(
         """The options given for this very call, as opposed to a config that many commands share."""
         return self._flags
 
+    @property
+    def objects(self) -> Mapping[str, Any]:
+        """The loss, optimizer or trainer that a Python caller gave, with a `token` that no other call has."""
+        return self._objects
+
+    def holding(self, objects: Mapping[str, Any]) -> Self:
+        """A copy with these `objects`."""
+        copy = self.model_copy()
+        copy._objects = {"token": secrets.token_hex(), **objects} if objects else {}
+        return copy
+
     def inputs_read(self) -> list[str]:
         """The paths that these options name to read."""
-        paths = [getattr(self, name) for name in INPUT_PATHS] + [(self.arch or "").rpartition(":")[0]]
+        paths = [getattr(self, name) for name in INPUT_PATHS]
+        paths += [(getattr(self, name) or "").rpartition(":")[0] for name in CODE_OPTIONS]
         return [path for path in paths if path]
 
     def replace(self, **changes: Any) -> Self:

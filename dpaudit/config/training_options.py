@@ -1,8 +1,9 @@
 """The options of training."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from dpaudit.config.declaring import Options, option
 from dpaudit.config.values import (
@@ -18,6 +19,17 @@ from dpaudit.config.values import (
     Positive,
     Text,
 )
+
+
+def _known_or_own(*names: str) -> Callable[[str], str]:
+    def check(value: str) -> str:
+        if ":" in value:
+            return value
+        if (name := value.strip().lower().replace("_", "-")) not in names:
+            raise ValueError(f"it should be {', '.join(map(repr, names))} or file.py:name")
+        return name
+
+    return check
 
 
 class ModelOptions(Options):
@@ -36,6 +48,9 @@ class ModelOptions(Options):
     std: Annotated[list[Positive], CommaListed] = option([], "S[,S,S]", "Divides it after that.")
     outputs: Literal["logits", "probabilities"] | None = option(
         None, "logits|probabilities", "What your own model returns. Detected by default."
+    )
+    logits: Text | None = option(
+        None, "KEY", "Where its scores are, if it returns several: a position, key or attribute."
     )
     initialisation: Literal["lecun", "he", "ntk", "xavier"] | None = option(
         None, "lecun|he|ntk|xavier", "How to draw the first weights. By default, as the architecture does."
@@ -68,13 +83,18 @@ class RecipeOptions(Options):
     batch_size: Count | None = option(None, "N", "The expected size of a Poisson batch.")
     lr: Positive | None = option(None, "RATE", "The learning rate. The default follows the noise.")
     momentum: Decay | None = option(None, "M", "SGD's momentum, or Adam's first decay rate.")
-    optimizer: Literal["sgd", "adam"] = option("sgd", "sgd|adam", "The optimizer.")
+    optimizer: Annotated[Text, AfterValidator(_known_or_own("sgd", "adam", "adamw"))] = option(
+        "sgd", "NAME", "sgd, adam, adamw, or file.py:name for a function from the parameters to your own."
+    )
+    loss: Annotated[Text, AfterValidator(_known_or_own("cross-entropy"))] | None = option(
+        None, "NAME", "cross-entropy, the default, or file.py:name for your own, which takes the output and the labels."
+    )
     weight_decay: NonNegative = option(0.0, "W", "The L2 penalty.")
     average: Decay | None = option(
         None, "DECAY", "Keep a moving average of the weights, such as 0.99; 0 keeps the last. Costs no ε."
     )
-    engine: Literal["auto", "fast", "opacus"] = option(
-        "auto", "auto|fast|opacus", "What clips the gradients. auto takes fast wherever it applies."
+    engine: Literal["auto", "fast", "opacus", "single"] = option(
+        "auto", "NAME", "What clips the gradients: fast, opacus or single. auto takes the first that applies."
     )
     chunk_size: Count | None = option(None, "N", "Records computed at once. Changes memory and speed only.")
 
@@ -103,7 +123,9 @@ class RemedyOptions(Options):
         [], "shift,flip", "The kinds of view. By default shift, and flip for colour images."
     )
     init: PathText | None = option(None, "MODEL", "Start from this model. On the same rows, its ε is added.")
-    backbone: PathText | None = option(None, "NAME", "Start from a timm model: its name on the hub, or a folder.")
+    backbone: PathText | None = option(
+        None, "NAME", "A timm model, or with --text an encoder: its name on the hub, or a folder."
+    )
     backbone_size: Annotated[int, Field(ge=32, le=1024)] | None = option(
         None, "PIXELS", "The size at which the backbone sees images. By default at most 160."
     )

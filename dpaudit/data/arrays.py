@@ -12,9 +12,10 @@ import numpy as np
 
 from dpaudit import notices
 from dpaudit.data.column import Column, tidy
-from dpaudit.data.dataset import Part, Source
+from dpaudit.data.dataset import Layout, Part, Source
 from dpaudit.data.groups import read_groups
 from dpaudit.data.names import MISSING
+from dpaudit.data.several_inputs import packed
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_source import MAX_CLASSES, read_users
@@ -22,6 +23,7 @@ from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 
 _CHANNELS = (1, 3, 4)
+_TOKEN_NAMES = ("input_ids", "attention_mask", "token_type_ids", "ids", "tokens", "mask", "lengths")
 _USUAL_NAMES = {"images": "x", "labels": "y"}
 
 
@@ -29,8 +31,11 @@ def read_npz(path: Path, spec: DataSpec) -> Source:
     """The splits of an .npz file, with any groups and users."""
     with path.open("rb") as stream:
         arrays = load_arrays(stream, str(path))
-    suffixes = [suffix for suffix in ("_train", "_test") if f"x{suffix}" in arrays] or [""]
-    if not all(f"{letter}{suffix}" in arrays for letter in "xy" for suffix in suffixes):
+    suffixes = [suffix for suffix in ("_train", "_test") if f"y{suffix}" in arrays] or [""]
+    names = input_names(arrays, suffixes[0], spec)
+    if not names or not all(f"{key}{suffix}" in arrays for key in (*names, "y") for suffix in suffixes):
+        if spec.input:
+            raise InputError(f"{path} holds {listing(arrays)}. It needs y and {listing(names)} for each split.")
         raise InputError(
             f"{path} holds {listing(arrays) or 'nothing'}. It needs x_train, y_train, x_test and y_test, or x and y."
         )
@@ -40,7 +45,7 @@ def read_npz(path: Path, spec: DataSpec) -> Source:
         if absent := [name + suffix for name in wanted if name.lower() + suffix not in arrays]:
             raise InputError(f"{path} has no array {absent[0]!r} for --group. It holds {listing(arrays)}.")
         groups = {name: arrays[name.lower() + suffix] for name in wanted}
-        part = array_part(arrays[f"x{suffix}"], arrays[f"y{suffix}"], groups, spec, str(path))
+        part = array_part(inputs_in(arrays, names, suffix), arrays[f"y{suffix}"], groups, spec, str(path))
         if spec.user and (users := arrays.get(spec.user.lower() + suffix)) is not None:
             if users.shape != (len(part),):
                 raise InputError(f"In {path}, {spec.user + suffix} needs one value for each row.")
@@ -49,6 +54,31 @@ def read_npz(path: Path, spec: DataSpec) -> Source:
             raise InputError(f"{path} has no array {spec.user + suffix!r} for --user. It holds {listing(arrays)}.")
         parts.append(part)
     return array_source(parts[0], parts[1] if len(parts) > 1 else None)
+
+
+def input_names(arrays: Mapping[str, np.ndarray], suffix: str, spec: DataSpec) -> list[str]:
+    """Those that --input names; or x; or else those that begin with x or have a tokenizer's usual names."""
+    if spec.input or f"x{suffix}" in arrays:
+        return [name.lower() for name in spec.input] or ["x"]
+    names = [key.removesuffix(suffix) for key in arrays if key.endswith(suffix)]
+    names = [name for name in names if not name.endswith(("_train", "_test"))]
+    return [name for name in names if name.startswith("x") or name in _TOKEN_NAMES]
+
+
+def inputs_in(arrays: Mapping[str, np.ndarray], names: list[str], suffix: str) -> np.ndarray | dict[str, np.ndarray]:
+    """One split's array, or its arrays by name."""
+    return arrays[names[0] + suffix] if len(names) == 1 else {name: arrays[name + suffix] for name in names}
+
+
+def named_arrays(x: Any, layout: Layout | None = None) -> dict[str, np.ndarray] | None:
+    """A Python caller's several inputs, given as a mapping or a tuple, in the order of `layout`. None for one input."""
+    known = [each.name for each in (layout and layout.inputs) or ()]
+    if isinstance(x, Mapping):
+        return {str(name): as_array(x[name]) for name in (known if set(known) == set(x) else x)}
+    if not isinstance(x, tuple) or not x or not all(getattr(each, "ndim", 0) for each in x):
+        return None
+    names = known if len(known) == len(x) else [f"x{index}" for index in range(len(x))]
+    return dict(zip(names, map(as_array, x), strict=True))
 
 
 def load_arrays(stream: BinaryIO, name: str) -> dict[str, np.ndarray]:
@@ -105,8 +135,13 @@ def array_source(main: Part, test: Part | None, like: Part | None = None) -> Sou
     return Source("image" if x.ndim == 4 else "array", main, test, channels_last=channels_last)
 
 
-def array_part(x: np.ndarray, y: np.ndarray, groups: Mapping[str, Any], spec: DataSpec, name: str) -> Part:
+def array_part(
+    x: np.ndarray | dict[str, np.ndarray], y: np.ndarray, groups: Mapping[str, Any], spec: DataSpec, name: str
+) -> Part:
     """One split from arrays, after checking them. `name` is for messages."""
+    if isinstance(x, dict):
+        flat, inputs = packed(x, name)
+        return replace(array_part(flat, y, groups, spec, name), inputs=inputs)
     if x.dtype.kind not in "buif" or x.ndim < 1 or not x.size:
         raise InputError(f"In {name}, x must be a numeric array with rows; it is {x.dtype} of shape {x.shape}.")
     x = _channels_first(x[:, None] if x.ndim == 1 else x, spec.channels, name)

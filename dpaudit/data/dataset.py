@@ -3,7 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -17,6 +17,15 @@ from dpaudit.record import Interval, Record
 FIXED_KNOTS = [-1e4, -10.0, 0.0, 1.0, 10.0, 100.0, 1e4, 1e7]
 
 
+class NetworkInput(Record):
+    """One of a network's arguments, and the columns of a flat record that hold it."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: Literal["float", "integer", "boolean"]
+    columns: list[int] = Field(min_length=1)
+
+
 @dataclass(frozen=True)
 class Part:
     """One split of a source, before it is encoded."""
@@ -27,6 +36,7 @@ class Part:
     users: Column | None = None
     origin: np.ndarray | None = None  # Where each row is in its source.
     is_whole_numbered: bool = False  # An array of integers, whose units depend on the other split's too.
+    inputs: tuple[NetworkInput, ...] = ()  # If a row packs several arrays.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,7 +57,9 @@ class Part:
         """These rows only."""
         features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
         groups = {name: column.take(rows) for name, column in self.groups.items()}
-        return Part(features, self.labels.take(rows), groups, *_take_extras(self, rows), self.is_whole_numbered)
+        return Part(
+            features, self.labels.take(rows), groups, *_take_extras(self, rows), self.is_whole_numbered, self.inputs
+        )
 
     def emptied(self) -> "Part":
         """The same columns, with no rows."""
@@ -68,6 +80,7 @@ class Source:
     deep_range: Interval | None = None  # What image files of over 8 bits were scaled from.
     class_order: tuple[str, ...] = ()
     caveats: tuple[Notice, ...] = ()
+    held: tuple[int, ...] = ()  # The columns of an array that are known to stand for categories.
 
 
 class Feature(Record):
@@ -105,6 +118,14 @@ class Layout(Record):
     center: list[float] = Field(default_factory=list)
     scale: list[float] = Field(default_factory=list)
     has_measured_bounds: bool | None = None  # They were read without noise, and so must stay out of a release.
+    inputs: list[NetworkInput] | None = None  # For a network that takes anything but one float tensor.
+    held: list[int] | None = None  # The columns of a flat record that hold ids or codes, which no attack may move.
+    text: str | None = None  # The column of free text.
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns that a table must have."""
+        return [*(each.name for each in self.features), *([self.text] if self.text else [])]
 
     @model_validator(mode="after")
     def _has_a_sane_shape(self) -> Self:

@@ -38,6 +38,8 @@ def read_source(name: str, spec: DataSpec, layout: Layout | None = None) -> Sour
 def _refuse_column_options(name: str, source: Source, spec: DataSpec) -> None:
     if unknown := [group for group in spec.group if group not in source.main.groups]:
         raise InputError(f"{name} has no group {unknown[0]!r}. Groups come from tables, .npz files or --metadata.")
+    if spec.text:
+        raise InputError(f"--text names a column of a table, and {name} is not one. Leave it out.")
     if spec.drop or spec.categorical:
         raise InputError(f"--drop and --categorical apply to tables, and {name} is not one. Leave them out.")
     if spec.label and is_builtin(name):

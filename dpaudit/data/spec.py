@@ -53,6 +53,8 @@ class DataSpec(TableSpec):
     categorical: list[str] = []
     drop: list[str] = []
     bounds: tuple[float, float] | None = None
+    text: str | None = None
+    input: list[str] = []  # The arrays of an .npz file that the model takes.
     # Images.
     channels: Literal["first", "last"] | None = None
     image_size: int | None = Field(default=None, ge=1, le=1024)

@@ -49,7 +49,7 @@ def fit_features(table: Table, spec: DataSpec, excluded: set[str]) -> tuple[list
             derived.append(name)
             feature = _infer(table, name, name in forced, spec.keep_case)
             features += [feature] if feature else []
-    if not features:
+    if not features and not spec.text:
         raise InputError(f"{table.name} has no usable column besides the label. Check --drop and the header.")
     _check_width(table, sum(len(feature.categories or [None]) + 1 for feature in features))
     return features, derived

@@ -22,7 +22,10 @@ MAX_CLASSES = 5000
 def read_table_source(path: str, spec: DataSpec) -> Source:
     """The labelled rows of a table, with their groups and users."""
     table = read_table(
-        path, spec, [spec.label or "", *spec.group], dropped=[name for name in spec.drop if name != spec.user]
+        path,
+        spec,
+        [spec.label or "", *spec.group, *filter(None, [spec.text])],
+        dropped=[name for name in spec.drop if name != spec.user],
     )
     if spec.label is None:
         raise InputError(f"Name the column to predict with --label. {path} has {listing(table.columns, 20)}.")
@@ -33,7 +36,7 @@ def read_table_source(path: str, spec: DataSpec) -> Source:
     if not spec.has_users:
         slips.warn_of_repeated_people(table, {label, *(table.find(name, "--group") for name in spec.group)})
     part = Part(table, labels, read_groups(table, spec), users)
-    return Source("table", part, not_features=(label, user or label))
+    return Source("text" if spec.text else "table", part, not_features=(label, user or label))
 
 
 def read_users(column: Column, name: str, spec: DataSpec) -> Column:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.data.arrays import array_part, array_source, load_arrays
+from dpaudit.data.arrays import array_part, array_source, inputs_in, load_arrays
 from dpaudit.data.assemble import load_source
 from dpaudit.data.cifar import find_batches
 from dpaudit.data.column import Column
@@ -36,15 +36,20 @@ def read_unlabelled(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
     if path.is_dir() or path.suffix.lower() in SUFFIXES:
         return _image_rows(path, spec, layout)
     arrays = load_arrays(io.BytesIO(read_bytes(spec.data)), spec.data)
+    names = [each.name for each in layout.inputs or ()]
+    for suffix in ("_test", "") if len(names) > 1 else ():
+        if all(name + suffix in arrays for name in names):
+            return _array_rows(source_of_array(inputs_in(arrays, names, suffix), spec, spec.data), spec, layout)
     key = next((key for key in ("x_test", "x", *(arrays if len(arrays) == 1 else ())) if key in arrays), None)
     if key is None:
         raise InputError(f"{spec.data} holds {listing(arrays) or 'nothing'}. It needs x or x_test.")
     return _array_rows(source_of_array(arrays[key], spec, spec.data), spec, layout)
 
 
-def source_of_array(x: np.ndarray, spec: DataSpec, name: str) -> Source:
+def source_of_array(x: np.ndarray | dict[str, np.ndarray], spec: DataSpec, name: str) -> Source:
     """An array of records as a source."""
-    return array_source(array_part(x, np.zeros(x.shape[:1], int), {}, spec, name), None)
+    first = next(iter(x.values())) if isinstance(x, dict) else x
+    return array_source(array_part(x, np.zeros(first.shape[:1], int), {}, spec, name), None)
 
 
 def rows_of_source(source: Source, spec: DataSpec, layout: Layout) -> Rows:
@@ -66,7 +71,7 @@ def _encoded(part: Part, spec: DataSpec, layout: Layout) -> Rows:
 
 
 def _table_rows(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
-    wanted = [*(each.name for each in layout.features), *([spec.user] if spec.user else [])]
+    wanted = [*layout.column_names, *([spec.user] if spec.user else [])]
     table = read_table(spec.data, spec, wanted, only_wanted=True)
     return rows_of_table(table, spec, layout), table.lines.tolist()
 

@@ -13,6 +13,16 @@ from dpaudit.training.inputs import Inputs
 
 
 @torch.no_grad()
+def is_random(model: Classifier, rows: Rows, device: torch.device) -> bool:
+    """Whether the same rows get other scores a second time, as from dropout that is left on."""
+    if model.spec.is_builtin:
+        return False
+    set_eval(model.to(device))
+    x = torch.from_numpy(rows.x[:32]).to(device)
+    return not torch.allclose(model(x.clone()), model(x.clone()), rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
+@torch.no_grad()
 def predict(model: Classifier, rows: Rows, device: torch.device) -> Examples:
     """Score every row in evaluation mode."""
     set_eval(model.to(device))

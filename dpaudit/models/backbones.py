@@ -1,9 +1,11 @@
 """Pre-trained image backbones through timm: by name from the model hub, or from a folder."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,6 +14,8 @@ from dpaudit.errors import InputError, brief
 from dpaudit.record import Record
 
 DEFAULT_SIZE = 160
+# Arguments of timm that would read files or change the head.
+_NOT_ARCHITECTURE = re.compile("pretrained|checkpoint_path|cache_dir|num_classes|model_name")
 
 
 class BackboneSpec(Record):
@@ -21,6 +25,8 @@ class BackboneSpec(Record):
     size: int
     mean: list[float]
     std: list[float]
+    model_args: dict[str, Any] | None = None  # What its config passes to timm, such as `act_layer`.
+    features: int | None = None
 
 
 def _timm() -> Any:
@@ -39,22 +45,51 @@ def fetch_backbone(name: str, size: int | None) -> tuple[BackboneSpec, dict[str,
         raise InputError(f"The backbone folder {name} needs timm's config.json and model.safetensors.")
     try:
         source = f"local-dir:{name}" if is_folder else f"hf-hub:{name}" if "/" in name else name
-        network = timm.create_model(source, pretrained=True, num_classes=0)
+        saved = _saved_config(name) if is_folder or "/" in name else {}
+        arguments = _model_arguments(saved)
+        network = timm.create_model(source, pretrained=True, num_classes=0, **arguments).eval()
         config = network.pretrained_cfg
-        architecture = (
-            config.get("architecture") or json.loads((Path(name) / "config.json").read_text())["architecture"]
-        )
+        architecture = config.get("architecture") or saved["architecture"]
     except Exception as error:  # The hub client and timm raise many types.
         raise InputError(
             f"Could not load the backbone {name} ({brief(error)}). Check its name and your connection, "
             "or pass a folder that holds its config.json and model.safetensors."
         ) from None
-    native = config["input_size"][-1]
-    if config.get("fixed_input_size") and size not in (None, native):
-        raise InputError(f"{name} takes only {native}-pixel images. Leave out --backbone-size.")
-    size = native if config.get("fixed_input_size") else size or min(native, DEFAULT_SIZE)
-    spec = BackboneSpec(architecture=architecture, size=size, mean=config["mean"], std=config["std"])
-    return spec, fold_batch_norm(network).state_dict()
+    size = _size(name, config, arguments, size)
+    try:
+        with torch.no_grad():
+            (features,) = network(torch.zeros(1, 3, size, size)).shape[1:]
+    except Exception as error:  # Each architecture objects in its own way.
+        raise InputError(
+            f"{name} gives no vector for a {size}-pixel image ({brief(error)}). Check --backbone-size."
+        ) from None
+    spec = BackboneSpec(architecture=architecture, size=size, mean=config["mean"], std=config["std"], features=features)
+    return spec.with_known(model_args=arguments or None), fold_batch_norm(network).state_dict()
+
+
+def _saved_config(name: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    path = Path(name) / "config.json" if Path(name).is_dir() else Path(hf_hub_download(name, "config.json"))
+    return json.loads(path.read_text())
+
+
+def _model_arguments(saved: dict[str, Any]) -> dict[str, Any]:
+    pooling = {"global_pool": saved["global_pool"]} if saved.get("global_pool") else {}
+    arguments = pooling | saved.get("model_args", {})
+    return {key: value for key, value in arguments.items() if not _NOT_ARCHITECTURE.match(key)}
+
+
+def _size(name: str, config: dict[str, Any], arguments: dict[str, Any], asked: int | None) -> int:
+    native = int(np.max(arguments.get("img_size") or config["input_size"][-1]))
+    if config.get("fixed_input_size") and not arguments.get("dynamic_img_size"):
+        if asked not in (None, native):
+            raise InputError(f"{name} takes only {native}-pixel images. Leave out --backbone-size.")
+        return native
+    least = (config.get("min_input_size") or [0])[-1]
+    if asked and asked < least:
+        raise InputError(f"{name} needs images of at least {least} pixels. Raise --backbone-size.")
+    return asked or (native if config.get("fixed_input_size") else max(least, min(native, DEFAULT_SIZE)))
 
 
 class ChannelScale(nn.Module):
@@ -105,8 +140,9 @@ def backbone_network(spec: BackboneSpec, classes: int) -> nn.Sequential:
     timm = _timm()
     if not timm.is_model(spec.architecture) or ":" in spec.architecture or not 8 <= spec.size <= 1024:
         raise InputError(f"The backbone {spec.architecture!r} at {spec.size} pixels is unknown to timm. Upgrade timm.")
-    body = fold_batch_norm(timm.create_model(spec.architecture, pretrained=False, num_classes=0))
-    features: Any = getattr(body, "head_hidden_size", body.num_features)
+    arguments = _model_arguments({"model_args": spec.model_args or {}})
+    body = fold_batch_norm(timm.create_model(spec.architecture, pretrained=False, num_classes=0, **arguments))
+    features: Any = spec.features or getattr(body, "head_hidden_size", body.num_features)
     head = nn.Linear(features, classes)
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)

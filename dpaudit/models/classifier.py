@@ -7,17 +7,22 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from dpaudit.data.arrays import named_arrays
 from dpaudit.data.dataset import Layout
 from dpaudit.data.frames import is_frame, table_of_frame
 from dpaudit.data.kinds import kind_of
-from dpaudit.data.table_features import encode
+from dpaudit.data.several_inputs import packed
+from dpaudit.data.spec import DataSpec
+from dpaudit.data.unlabelled import rows_of_table
 from dpaudit.errors import InputError, suggest
 from dpaudit.models.architectures import ARCHITECTURES, logistic_layer
 from dpaudit.models.backbones import BackboneSpec, backbone_network
+from dpaudit.models.calling import Caller
 from dpaudit.models.centring import Centre, Centring
 from dpaudit.models.knots import KnotEncoder
 from dpaudit.models.personal import PersonalHeads
 from dpaudit.models.preprocessing import Arrange, FixedLength, Scattering, Standardise, TableEncoder
+from dpaudit.models.text import EncoderSpec, TextAndColumns
 from dpaudit.record import Record
 
 MAX_PARAMETERS = 300_000_000
@@ -33,6 +38,7 @@ class ModelSpec(Record):
     std: list[float] = Field(default_factory=list)
     initialisation: str | None = None
     backbone: BackboneSpec | None = None
+    text_encoder: EncoderSpec | None = None
     head_only: bool = False  # All layers but the last are frozen.
     feature_norm: float | None = Field(default=None, gt=0)  # The last layer's inputs are scaled to this length.
     personal: bool = False  # The network is a body only, and each user has a head of their own.
@@ -42,7 +48,9 @@ class ModelSpec(Record):
     # For networks that dpaudit did not build:
     input_form: str = "plain"
     outputs: Literal["logits", "probabilities"] = "logits"
-    raw_columns: bool = False  # A table's columns go in unencoded.
+    logits: str | None = None  # Where the scores are, in an output that is no tensor.
+    has_one_output: bool | None = None
+    raw_columns: bool = False  # Its inputs go in unencoded and unscaled.
     folded: bool = False  # Its BatchNorm layers became constants.
 
     @property
@@ -72,8 +80,6 @@ class AsLogits(nn.Module):
         self.outputs = outputs
 
     def forward(self, scores: Tensor) -> Tensor:
-        if not isinstance(scores, Tensor):
-            scores = scores[0] if isinstance(scores, tuple | list) else scores["logits"]
         if scores.ndim != 2:
             scores = scores.reshape(len(scores), -1)
         single = scores.shape[1] == 1
@@ -91,12 +97,15 @@ def last_layer(net: nn.Module) -> nn.Module:
 class Classifier(nn.Module):
     """Maps records in the user's units to one logit a class. Only `net` has weights.
 
-    A table model also takes a DataFrame, whose columns match by name.
+    A table model also takes a DataFrame, whose columns match by name. One with several inputs takes a tuple or dict.
     """
 
     def __init__(self, spec: ModelSpec, steps: nn.Sequential, net: nn.Module) -> None:
         super().__init__()
         self.spec, self.steps, self.net = spec, steps, net
+        # It is no submodule, so that each weight has one name.
+        self.caller: Caller
+        vars(self)["caller"] = Caller(net, spec.layout.inputs, spec.logits)
         self.as_logits = AsLogits(spec.outputs)
         self.heads: PersonalHeads | None = None
         self.stages: tuple[Any, ...] = ()  # The trainings that it has been through, which further training adds to.
@@ -105,7 +114,7 @@ class Classifier(nn.Module):
             head = last_layer(net)
             net.requires_grad_(False)
             head.requires_grad_()
-            if type(net) is nn.Sequential and head in list(net):
+            if type(net) is nn.Sequential and head in list(net) and not spec.layout.inputs:
                 self.frozen = list(net).index(head)
         self.set_centring(spec.centring)
         self.set_shift(spec.shift)
@@ -120,13 +129,22 @@ class Classifier(nn.Module):
         self.spec = self.spec.with_optional(shift=amounts)
         self.shift = Shift(amounts).to(self._device()) if amounts else None
 
+    def use_encoder(self, name: str | None) -> None:
+        """Take the text encoder from here, if it has moved. It must still be the same one."""
+        for step in self.steps:
+            if name and isinstance(step, TextAndColumns):
+                step.encoder = step.encoder.replace(name=name)
+                self.spec = self.spec.replace(text_encoder=step.encoder)
+
     def _device(self) -> torch.device:
         return next((parameter.device for parameter in self.net.parameters()), torch.device("cpu"))
 
     def _layers(self) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
         """What follows `steps`: the layers whose outputs can be kept, a centring of those outputs, and the rest."""
         is_before_head = self.spec.centring is not None and self.spec.centring.before_head
-        layers = list(self.net.children()) if self.frozen or is_before_head else [self.net]
+        layers = [self.net if self.spec.is_builtin else self.caller]
+        if self.frozen or is_before_head:
+            layers = list(self.net.children())
         fixed, rest = layers[: self.frozen], [*layers[self.frozen :], self.as_logits]
         if self.shift is not None:
             rest.append(self.shift)
@@ -165,11 +183,11 @@ class Classifier(nn.Module):
     @property
     def is_costly_to_prepare(self) -> bool:
         """Whether prepared records are worth keeping."""
-        return bool(self.frozen) or any(isinstance(step, Scattering) for step in self.steps)
+        return bool(self.frozen) or any(isinstance(step, Scattering | TextAndColumns) for step in self.steps)
 
     def digest(self, frozen_only: bool = False) -> str:
         """Identifies the preprocessing and weights, or just those that `features` uses."""
-        fields = {"arch", "mean", "std", "layout", "backbone", "feature_norm"}
+        fields = {"arch", "mean", "std", "layout", "backbone", "feature_norm", "text_encoder"}
         if not (frozen_only and self.centres_trained_inputs):
             fields.add("centring")
         digest = hashlib.sha256(self.spec.model_dump_json(include=fields).encode())
@@ -183,9 +201,12 @@ class Classifier(nn.Module):
         return nn.Sequential(*self._layers()[2])
 
     def forward(self, x: Any) -> Tensor:
-        if features := is_frame(x) and self.spec.layout.features:
-            table = table_of_frame(x, [each.name for each in features])
-            x = torch.from_numpy(encode(table, features, keep_case=False)).to(self._device())
+        layout = self.spec.layout
+        if is_frame(x) and kind_of(layout).has_columns:
+            rows = rows_of_table(table_of_frame(x, layout.column_names), DataSpec(), layout)
+            x = torch.from_numpy(rows.x).to(self._device())
+        elif layout.inputs and (arrays := named_arrays(x, layout)):
+            x = torch.from_numpy(packed(arrays, "x")[0]).to(self._device())
         x = self.prepare(x)
         for layer in self._layers()[2]:
             x = layer(x)
@@ -197,7 +218,11 @@ def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn
     layout = spec.layout
     steps, shape = nn.Sequential(), layout.shape
     if kind_of(layout).has_columns and not spec.raw_columns:
-        encoder = (KnotEncoder if layout.features[0].shares else TableEncoder)(layout.features)
+        encoder: Any = None
+        if layout.features:
+            encoder = (KnotEncoder if layout.features[0].shares else TableEncoder)(layout.features)
+        if spec.text_encoder:
+            encoder = TextAndColumns(spec.text_encoder, encoder)
         steps.append(encoder)
         shape = (encoder.width,)
     elif layout.center and (layout.center, layout.scale) != ([0], [1]) and not (spec.mean or spec.std):
@@ -208,7 +233,7 @@ def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn
         scattering = Scattering(shape)
         steps.append(scattering)
         shape = scattering.shape
-    if not spec.is_builtin:
+    if not spec.is_builtin and not layout.inputs:
         steps.append(Arrange(spec.input_form, dtype))
     return steps, shape
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -42,27 +43,34 @@ def factory_file(arch: str | None) -> str | None:
     return None
 
 
-def call_factory(arch: str) -> nn.Module:
-    """Call `file.py:factory` or `module:factory` with no arguments."""
-    where, _, name = arch.rpartition(":")
+def load_object(named: str, flag: str) -> Any:
+    """The function, class or module instance that `file.py:name` or `module:name` stands for."""
+    where, _, name = named.rpartition(":")
     if not where or not name.isidentifier():
-        raise InputError(f"--arch {arch} does not name a factory. Write it as file.py:factory or module:factory.")
+        raise InputError(f"{flag} {named} does not name a factory. Write it as file.py:factory or module:factory.")
     if where.endswith(".py") and not os.path.isfile(where):
-        raise InputError(f"--arch names {where}, which does not exist. Check the path.")
+        raise InputError(f"{flag} names {where}, which does not exist. Check the path.")
     try:
         with users_code(str(Path(where).resolve().parent)):
             module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-            if not callable(getattr(module, name, None)):
-                known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-                raise InputError(f"{where} defines no factory {name!r}. {suggest(name, known)}")
-            net = getattr(module, name)()
-    except InputError:
-        raise
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"--arch {arch} failed with {type(error).__name__}: {brief(error)}. "
-            "It must import cleanly, and the factory must take no arguments."
-        ) from None
+        problem = f"{type(error).__name__}: {brief(error)}"
+        raise InputError(f"{flag} {named} failed with {problem}. It must import cleanly.") from None
+    if not callable(getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise InputError(f"{where} defines no factory {name!r}. {suggest(name, known)}")
+    return getattr(module, name)
+
+
+def call_factory(arch: str) -> nn.Module:
+    """Call `file.py:factory` or `module:factory` with no arguments."""
+    factory = load_object(arch, "--arch")
+    try:
+        with users_code(str(Path(arch.rpartition(":")[0]).resolve().parent)):
+            net = factory()
+    except (Exception, SystemExit) as error:
+        problem = f"{type(error).__name__}: {brief(error)}"
+        raise InputError(f"--arch {arch} failed with {problem}. The factory must take no arguments.") from None
     if not isinstance(net, nn.Module):
         raise InputError(f"--arch {arch} returned {type(net).__name__}. It must return a torch.nn.Module.")
     return net

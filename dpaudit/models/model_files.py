@@ -3,8 +3,10 @@
 import argparse
 import pathlib
 import pickle
+import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,12 +17,17 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from dpaudit import notices
 from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 from dpaudit.models.factory import call_factory, is_factory, users_code
 
 _WEIGHT_KEYS = ("module_state_dict", "state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = {"_module", "module", "_orig_mod"}
+_SECOND_NAME = re.compile(r"(^|\.)l\d+(_reverse)?\.[ih]h\.(weight|bias)$")
+_OTHER_STATE = re.compile(
+    rf"^[^.]*(loss|crit|metric|acc|class_weight|pos_weight)|{_SECOND_NAME.pattern}", re.IGNORECASE
+)
 # Plain values that training scripts save beside their weights. None of them can run code.
 _HARMLESS: list[Any] = [
     np.float64(0).__reduce__()[0],
@@ -102,6 +109,8 @@ def _load_torch(path: str, is_zip: bool, trust: bool) -> Any:
             with torch.serialization.safe_globals(_HARMLESS):
                 return torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
+            if is_zip and (checkpoint := _with_stand_ins(path)):
+                return checkpoint
             if "GLOBAL" not in str(error) and not trust:
                 raise ValueError("its contents cannot be unpickled safely") from None
             _require_trust(trust, path, "pickled Python objects")
@@ -124,6 +133,20 @@ class _Missing:
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass
+
+
+def _with_stand_ins(path: str) -> Any:
+    """An Opacus or Lightning checkpoint, read with a harmless stand-in for each function or class that it names."""
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            stand_ins: list[Any] = [(OrderedDict if name.endswith("Dict") else _Missing, name) for name in names]
+            with torch.serialization.safe_globals(stand_ins):
+                content = torch.load(path, map_location="cpu", weights_only=True)
+        is_known = {"module_state_dict", "pytorch-lightning_version"} & set(content)
+        return content if is_known and _interpret(content, path).weights else None
+    except Exception:  # A stand-in can fail in any way. The caller then asks for --trust.
+        return None
 
 
 class _LenientUnpickler(pickle.Unpickler):
@@ -172,7 +195,7 @@ def load_weights(net: nn.Module, weights: Mapping[str, Tensor], path: str) -> No
         own = {_unwrapped(key): key for key in expected}
         given = {_unwrapped(key): value for key, value in weights.items()}
         if len(given) == len(weights) and len(own) == len(expected):
-            given = _without_common_prefix(given, set(own))
+            given = _without_other_state(_without_common_prefix(given, set(own)), set(own), path)
             weights = {own.get(key, key): value for key, value in given.items()}
     problems = []
     if missing := [key for key in expected if key not in weights]:
@@ -191,6 +214,16 @@ def load_weights(net: nn.Module, weights: Mapping[str, Tensor], path: str) -> No
 
 def _unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _without_other_state(weights: dict[str, Tensor], expected: set[str], path: str) -> dict[str, Tensor]:
+    """Leave out the state of a loss or a metric, and the second names that Opacus's recurrent layers give weights."""
+    kept = {key: value for key, value in weights.items() if key in expected or not _OTHER_STATE.search(key)}
+    if len(kept) == len(weights):
+        return weights
+    if unused := [key for key in weights if key not in kept and not _SECOND_NAME.search(key)]:
+        notices.warn("state-unused", file=path, keys=unused)
+    return _without_common_prefix(kept, expected)
 
 
 def _without_common_prefix(weights: dict[str, Tensor], expected: set[str]) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dpaudit import notices
-from dpaudit.errors import InputError, brief
+from dpaudit.errors import InputError, ModelError, brief
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
+from dpaudit.models.outputs import are_probabilities, find_logits
 
 _OPACUS_STATE = {"autograd_grad_sample_hooks", "ft_compute_sample_grad"}
 
@@ -44,54 +46,46 @@ def plain_copy(module: nn.Module) -> nn.Module:
     return clone.cpu()
 
 
+@torch.no_grad()
 def wrap_network(
-    net: nn.Module, spec: ModelSpec, x: np.ndarray, outputs: str | None, channels_last: bool
+    net: nn.Module, spec: ModelSpec, x: np.ndarray, outputs: str | None, logits: str | None, channels_last: bool
 ) -> tuple[Classifier, int]:
-    """`net` as a classifier of records like `x`, and the number of classes that it scores."""
+    """`net` as a classifier of records like `x`, and the number of classes that it scores.
+
+    `outputs` and `logits` are what the user says of its output, if anything.
+    """
     set_eval(net)
     sample = torch.tensor(x[:: max(1, len(x) // 61)][:61])
     forms = ["last", "last flat", "plain"] if channels_last else ["plain", "flat", "squeezed", "unsqueezed", "last"]
     problems = []
-    for form in forms:
+    for form in ["plain"] if spec.layout.inputs else forms:
         model = build_classifier(spec.replace(input_form=form), net)
         prepared = model.prepare(sample)
+        batch = prepared[np.arange(model.caller.fixed_batch or len(prepared)) % len(prepared)]
         try:
-            scores = _scores(net, prepared)
-        except Exception as error:  # The user's code can raise anything.
-            problems.append(f"a batch of shape {tuple(prepared.shape)}: {brief(error)}")
+            name = find_logits(model.caller.call(batch), len(batch), len(spec.layout.classes), logits)
+        except ModelError as error:
+            problems.append(error)
             continue
         if form != "plain":
             notices.warn("input-reshaped", shape=tuple(prepared.shape[1:]))
-        if outputs is None and _are_probabilities(net, prepared):
-            outputs = "probabilities"
-            notices.warn("outputs-are-probabilities")
-        if outputs == "probabilities" and (scores.min() < 0 or scores.max() > 1 + 1e-4):
-            raise InputError("The model's outputs leave [0, 1], so they are not probabilities. Leave out --outputs.")
-        spec = model.spec.replace(outputs=outputs or "logits")
-        return build_classifier(spec, net), max(2, scores.shape[1])
-    raise InputError(f"The model does not accept {problems[0]}. Check that --data is what it was built for.")
+        return _with_outputs(build_classifier(model.spec.with_known(logits=name), net), prepared, outputs)
+    raise InputError(f"{problems[0]}{_advice(problems[0])}")
 
 
-@torch.no_grad()
-def _scores(net: nn.Module, prepared: Tensor) -> Tensor:
-    raw = net(prepared)
-    if not isinstance(raw, Tensor):
-        raw = raw[0] if isinstance(raw, tuple | list) else raw["logits"]
-    if raw.ndim == 0 or len(raw) != len(prepared) or sum(size > 1 for size in raw.shape[1:]) > 1:
-        raise ValueError(f"it returns the shape {tuple(raw.shape)}, not one row of scores for each record")
-    if not raw.is_floating_point():
-        raise ValueError("it returns whole numbers, not scores")
-    return raw.reshape(len(raw), -1)
+def _advice(problem: ModelError) -> str:
+    if isinstance(problem.__cause__, IndexError):
+        return " An id may lie outside its embedding, or a column may be missing."
+    is_about_size = re.search("shape|size|dimension|channels", str(problem.__cause__))
+    return " Check that --data is what it was built for." if is_about_size else ""
 
 
-def _are_probabilities(net: nn.Module, prepared: Tensor) -> bool:
-    scores = _scores(net, prepared)
-    if scores.shape[1] > 1:
-        return bool(scores.min() >= 0 and ((scores.sum(1) - 1).abs() < 1e-3).all())
-    if scores.min() < 0 or scores.max() > 1:
-        return False
-    # One logit can lie in [0, 1] by chance. Only a probability stays there however far the inputs go.
-    with contextlib.suppress(Exception):
-        noise = torch.randn(prepared.shape, generator=torch.Generator().manual_seed(0)).to(prepared)
-        scores = torch.cat([_scores(net, far) for far in (100 * prepared, -100 * prepared, 1000 * noise)])
-    return not bool((scores < 0).any() or (scores > 1).any())
+def _with_outputs(model: Classifier, prepared: Tensor, outputs: str | None) -> tuple[Classifier, int]:
+    scores = model.caller(prepared)
+    if outputs is None and are_probabilities(model.caller, prepared):
+        outputs = "probabilities"
+        notices.warn("outputs-are-probabilities")
+    if outputs == "probabilities" and (scores.min() < 0 or scores.max() > 1 + 1e-4):
+        raise InputError("The model's outputs leave [0, 1], so they are not probabilities. Leave out --outputs.")
+    spec = model.spec.replace(outputs=outputs or "logits").with_known(has_one_output=scores.shape[1] == 1 or None)
+    return build_classifier(spec, model.net), max(2, scores.shape[1])

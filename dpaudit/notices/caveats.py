@@ -26,6 +26,7 @@ CAVEATS = {
         "--preprocessing private avoids that."
     ),
     "scale-from-data": "The inputs' scaling was derived from the data, outside ε. Declare --bounds to avoid that.",
+    "transformer-fitted": "The transformer before the model was fitted outside ε, and can leak the rows that it saw.",
     "shape-from-data": (
         "The images differ in size or mode, so the model's input shape was chosen from the data, outside ε."
     ),

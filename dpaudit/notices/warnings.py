@@ -92,7 +92,21 @@ WARNINGS = {
     "pixels-unnormalised": "The model gets pixels from 0 to 1. If it was trained on others, declare --mean and --std.",
     "class-order-guessed": "The model's outputs were taken to mean {classes:list4}. --classes sets the order.",
     "delta-assumed": "Opacus does not store δ, so ε is given at δ = 1e-5. --delta sets another.",
-    "recipe-guessed": "The model's recipe is unknown, so defaults stand in. --epochs and --batch-size set it.",
+    "recipe-guessed": (
+        "The model's {parts:and} had to be guessed, so models trained like it may differ from it in more than privacy. "
+        "State --loss (or --class-weight), --optimizer, --epochs and --batch-size."
+    ),
+    "logits-found": "The model returns several tensors, and {name!r} was taken as its scores. --logits names another.",
+    "output-random": (
+        "The model's output is random, so every figure is one draw. Turn its dropout off in evaluation mode, "
+        "and export it in that mode."
+    ),
+    "state-unused": "{file} also holds {keys:list4}, which is no part of the architecture and was left out.",
+    "loss-couples-records": (
+        "The loss of a batch is not the mean of its records' own, and private training applies it to each alone. "
+        "Class weights in a mean then cancel: use reduction='sum', or --class-weight."
+    ),
+    "attack-holds-columns": "The attack leaves {what} as they are, and moves only the other numbers.",
     "preprocessing-unused": "--mean, --std and --outputs were not used: a dpaudit model holds its own preprocessing.",
     "options-unused": "{flags:and} had no effect, since the model is already trained.",
     "epsilon-corrected": "{file} states ε = {stored:.3g}, which is too low. The ε shown was computed afresh.",

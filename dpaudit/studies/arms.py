@@ -23,6 +23,7 @@ def pretrain(public: Dataset, asked: TrainingSpec) -> Donor:
         is_private=False,
         compute=Compute(asked.compute.device),
         seed=asked.audit_seed,
+        code=asked.code,
     )
     with notices.ignored():  # They would be about the public rows.
         model = new_model(public, plain)

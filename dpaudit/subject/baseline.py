@@ -7,7 +7,8 @@ from dpaudit.data.kinds import kind_of
 from dpaudit.data.overlap import beyond_chance
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
-from dpaudit.evaluation.metrics import clearly_worse
+from dpaudit.evaluation.metrics import clearly_worse, estimate, privacy_cost
+from dpaudit.evaluation.partitions import Partition
 from dpaudit.evaluation.predict import predict
 from dpaudit.models.classifier import Classifier, ModelSpec
 from dpaudit.models.model_files import ModelFile, open_model_file
@@ -24,31 +25,41 @@ def attach_baseline(subject: Subject, spec: BaselineSpec) -> None:
     if spec.path:
         subject.baseline = _named(subject, spec.path)
     elif spec.twin:
-        subject.baseline = _twin(subject, spec.twin_lr)
+        subject.baseline = _twin(subject, spec)
+
+
+def _is_outdone(baseline: Examples, private: Examples) -> bool:
+    """A weighted loss gives up accuracy on purpose, for the mean over the classes. So that must be lower too."""
+    classes = Partition(private.label, [{}] * len(private.classes))
+    costs = estimate(privacy_cost(private.beside(baseline)), classes)
+    return clearly_worse(baseline, private) and bool(costs.values[costs.n > 0].mean() < 0)
 
 
 def less_accurate(name: str, baseline: Examples, private: Examples) -> str | None:
     """A baseline that is clearly worse than the private model cannot show what privacy costs."""
-    if not clearly_worse(baseline, private):
+    if not _is_outdone(baseline, private):
         return None
     return f"{name} is less accurate than the model ({baseline.accuracy:.1%} against {private.accuracy:.1%})"
 
 
-def _twin(subject: Subject, lr: float | None) -> Comparison:
-    twin = subject.fit_spec().twin(subject.stated.audit_seed, lr)
+def _twin(subject: Subject, spec: BaselineSpec) -> Comparison:
+    twin = subject.fit_spec().twin(subject.stated.audit_seed, spec.twin_lr)
     fitted = fit(twin, "Training the twin")
     examples = predict(twin.model, subject.dataset.test, subject.device)
     problem = _undertrained(twin.model, subject) or less_accurate("the twin", examples, subject.examples)
     if problem:
         notices.warn("twin-unfit", problem=problem)
-    return Comparison("twin", twin.model, examples, fitted.recipe.lr, problem)
+    guessed = subject.guessed_parts()
+    if guessed and not spec.accept_guess:
+        problem = problem or f"the twin's {' and '.join(guessed)} had to be guessed; state that, or pass --accept-guess"
+    return Comparison("twin", twin.model, examples, fitted.recipe.lr, problem, tuple(guessed))
 
 
 def _undertrained(twin: Classifier, subject: Subject) -> str | None:
     train = subject.dataset.train
     sample = train.take(np.unique(np.linspace(0, len(train) - 1, 2000).astype(int)))
     own, private = predict(twin, sample, subject.device), predict(subject.model, sample, subject.device)
-    if not clearly_worse(own, private):
+    if not _is_outdone(own, private):
         return None
     return f"the twin undertrained (training accuracy {own.correct.mean():.1%} against {private.correct.mean():.1%})"
 
@@ -75,7 +86,9 @@ def _foreign(subject: Subject, file: ModelFile, path: str) -> Classifier:
         unscaled = layout.replace(center=[], scale=[])
         spec = ModelSpec(arch="custom", layout=unscaled, mean=choice.mean or [], std=choice.std or [])
     net = foreign_network(file, path, choice.arch)
-    model, outputs = wrap_network(net, spec, subject.dataset.test.x, choice.outputs, "last" in spec.input_form)
+    model, outputs = wrap_network(
+        net, spec, subject.dataset.test.x, choice.outputs, choice.logits, "last" in spec.input_form
+    )
     if outputs != len(layout.classes):
         raise InputError(f"The baseline {path} scores {outputs} classes, not {len(layout.classes)}.")
     return model

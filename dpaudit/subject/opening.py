@@ -17,9 +17,10 @@ from dpaudit.errors import InputError, listing
 from dpaudit.files import check_outputs
 from dpaudit.models.classifier import ModelSpec, build_classifier
 from dpaudit.models.factory import is_factory
+from dpaudit.models.ids import layout_with_ids
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.models.personal import PersonalHeads
-from dpaudit.models.probing import plain_copy, wrap_network
+from dpaudit.models.probing import plain_copy, set_eval, wrap_network
 from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
 from dpaudit.privacy.history import History
 from dpaudit.subject.spec import OpeningSpec
@@ -31,6 +32,12 @@ from dpaudit.training.spec import SavingSpec
 
 def open_subject(model: Any, spec: OpeningSpec, source: Source | None = None, accountant: Any = None) -> Subject:
     """`model` is a path or a module. From Python, `source` stands in for the data, and `accountant` is Opacus's."""
+    subject = _opened(model, spec, source, accountant)
+    subject.warn_if_random()
+    return subject
+
+
+def _opened(model: Any, spec: OpeningSpec, source: Source | None, accountant: Any) -> Subject:
     find_device(spec.stated.compute.device)
     choice = spec.stated.model
     if isinstance(model, nn.Module):
@@ -56,6 +63,7 @@ def _named_source(data: DataSpec, model_name: str, layout: Layout | None = None)
 
 def _stored_subject(name: str, stored: Stored, spec: OpeningSpec, source: Source | None) -> Subject:
     model, choice = stored.model, spec.stated.model
+    model.use_encoder(choice.backbone)
     if stored.provenance:
         check_outputs(spec.outputs, stored.provenance.files)
         dataset = reload(stored.provenance, model.spec.layout, spec.data, source)
@@ -96,17 +104,20 @@ def _foreign_subject(name: str, net: nn.Module, spec: OpeningSpec, source: Sourc
     if source.test is None and spec.data.names_data:
         notices.warn("training-rows-unknown", data=dataset.name)
     arch = choice.arch if choice.arch and is_factory(choice.arch) else "custom"
+    set_eval(net.cpu())
+    with_ids = None if choice.is_normalised else layout_with_ids(net, dataset.layout, dataset.test.x)
     described = ModelSpec(
-        arch=arch, layout=dataset.layout, mean=choice.mean or [], std=choice.std or [], raw_columns=True
+        arch=arch, layout=with_ids or dataset.layout, mean=choice.mean or [], std=choice.std or [], raw_columns=True
     )
-    probed, outputs = wrap_network(net.cpu(), described, dataset.test.x, choice.outputs, source.channels_last)
+    probed, outputs = wrap_network(net, described, dataset.test.x, choice.outputs, choice.logits, source.channels_last)
     if dataset.test.x.dtype == np.uint8 and not choice.is_normalised:
         notices.warn("pixels-unnormalised")
     classes = spec.data.classes or _guess_classes(dataset.layout.classes, outputs, source)
-    dataset = _with_classes(dataset, classes, outputs)
+    dataset = _with_classes(replace(dataset, layout=described.layout), classes, outputs)
     model = build_classifier(probed.spec.replace(layout=dataset.layout), net)
     target = stated.target
     privacy = foreign_privacy(history, target.delta, target.sigma, target.clip, stated.recipe.batch_size)
+    privacy = privacy.limited_by(*(each for each in source.caveats if each.code == "transformer-fitted"))
     return Subject(name, model, dataset, privacy, stated)
 
 

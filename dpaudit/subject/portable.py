@@ -6,6 +6,7 @@ from dpaudit.models.classifier import ModelSpec, build_classifier
 from dpaudit.models.factory import call_factory, factory_file, is_factory
 from dpaudit.runs import cache
 from dpaudit.training.plan import FitSpec
+from dpaudit.training.spec import OwnCode
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class PortablePlan:
         return replace(self.plan, model=build_classifier(self.to_build, call_factory(self.to_build.arch)))
 
 
+def code_identity(arch: str | None, code: OwnCode) -> list[str | None]:
+    """The user's code, as a cache key holds it."""
+    return [code.token, *code.files, *(cache.file_digest(factory_file(each)) for each in (arch, *code.files))]
+
+
 def identity_of(plan: FitSpec) -> dict[str, object]:
     """All that determines a fresh model of this plan but its seed, for a cache key."""
     model, rows, noise = plan.model, plan.rows, plan.mechanism.noise
@@ -40,7 +46,7 @@ def identity_of(plan: FitSpec) -> dict[str, object]:
         "users": rows.users and cache.digest_of(rows.users.codes),
         "model": model.spec.to_dict(),
         "weights": None if is_generic else model.digest(),
-        "code": cache.file_digest(factory_file(model.spec.arch)),
+        "code": code_identity(model.spec.arch, plan.code),
         "recipe": plan.recipe.to_dict(),
         "noise": noise and noise.to_dict(),
     }

@@ -23,3 +23,4 @@ class BaselineSpec:
     twin: bool = False
     twin_lr: float | None = None
     path: str | None = None
+    accept_guess: bool = False

@@ -12,13 +12,13 @@ from dpaudit import notices
 from dpaudit.data.dataset import Dataset
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
-from dpaudit.evaluation.predict import predict
+from dpaudit.evaluation.predict import is_random, predict
 from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.statement import Privacy
 from dpaudit.training.clipping import CLIPPING_RULES, Noise
 from dpaudit.training.devices import find_device
 from dpaudit.training.mechanisms import Mechanism, PoissonRecords, PoissonUsers, mechanism_behind
-from dpaudit.training.plan import FitSpec
+from dpaudit.training.plan import FitSpec, with_own_code
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import TrainingSpec
 
@@ -32,6 +32,7 @@ class Comparison:
     examples: Examples
     lr: float | None = None
     problem: str | None = None  # Why it cannot show what privacy costs.
+    guessed: tuple[str, ...] = ()  # The parts of a twin's recipe that nobody stated.
 
 
 @dataclass
@@ -66,7 +67,28 @@ class Subject:
                 "Pass the training rows as --data and the test rows as --test-data."
             )
         mechanism = self._recorded_mechanism(self.recipe) if self.recipe else self._guessed_mechanism()
-        return FitSpec(self.model, rows, mechanism, self.stated.compute, public_weights=self.public_weights)
+        code = self.stated.code
+        if guessed := self.guessed_parts():
+            notices.warn("recipe-guessed", parts=guessed)
+        mechanism = with_own_code(mechanism, code)
+        return FitSpec(self.model, rows, mechanism, self.stated.compute, public_weights=self.public_weights, code=code)
+
+    def guessed_parts(self) -> list[str]:
+        """What nobody has said of its recipe, so that a model like it is trained by a default."""
+        code, recipe, stated = self.stated.code, self.recipe, self.stated.recipe
+        if code.trainer:
+            return []
+        is_known = {
+            "loss": code.states_loss or (recipe and not recipe.loss),
+            "optimizer": code.optimizer or (recipe.optimizer != "own" if recipe else stated.optimizer),
+            "length": recipe or stated.epochs or stated.steps or self.privacy.steps,
+        }
+        return [part for part, known in is_known.items() if not known]
+
+    def warn_if_random(self) -> None:
+        """Every figure of such a model is one draw."""
+        if is_random(self.model, self.dataset.test, self.device):
+            notices.warn("output-random")
 
     def with_its_noise(self, mechanism: Mechanism) -> Mechanism | None:
         """`mechanism` with the noise and clipping that the model was trained under, if those and the rate are known."""
@@ -91,8 +113,6 @@ class Subject:
         if privacy.steps and privacy.sample_rate and not (states_length or asked.recipe.batch_size):
             batch_size = max(1, round(privacy.sample_rate * kind.count_units(rows)))
             asked = asked.with_recipe(steps=privacy.steps, batch_size=batch_size)
-        elif not states_length:
-            notices.warn("recipe-guessed")
         return kind.scheduled(asked, self.model.spec, rows)
 
     def common(self) -> dict[str, Any]:

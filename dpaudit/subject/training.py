@@ -57,6 +57,7 @@ def train_and_save(start: Start, data: DataSpec, asked: TrainingSpec, saving: Sa
         warn_of_rare_classes(start.dataset)
     trained = train_from(start, asked, saving)
     subject = trained.subject
+    subject.warn_if_random()
     stored = Stored(subject.model, subject.privacy, earlier=start.inherited.stages)
     provenance = Provenance.of(start.dataset, data)
     whole = replace(stored, recipe=subject.recipe, provenance=provenance, public_weights=subject.public_weights)

@@ -29,7 +29,7 @@ class Adversary:
         units, self.bounds = kind_of(layout).public_reach(layout)
         if not np.any(units):
             raise InputError("--adversarial has nothing to move: no numeric input has a known range. Leave it out.")
-        self.units = torch.tensor(units, device=device)
+        self.units = torch.tensor(units, device=device).view(layout.shape if len(units) > 1 else (1,))
 
     def advance(self, progress: float) -> None:
         """Set the radius for this share of the run. A network cannot start learning at the full one."""

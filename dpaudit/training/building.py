@@ -12,10 +12,13 @@ from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError
 from dpaudit.models.architectures import ARCHITECTURES
 from dpaudit.models.backbones import fetch_backbone, fold_batch_norm
+from dpaudit.models.calling import parameters_of
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier, last_layer
 from dpaudit.models.factory import call_factory, is_factory
+from dpaudit.models.ids import layout_with_ids
 from dpaudit.models.initialisation import initialise
-from dpaudit.models.probing import plain_copy, wrap_network
+from dpaudit.models.probing import plain_copy, set_eval, wrap_network
+from dpaudit.models.text import DEFAULT_ENCODER, fetch_encoder
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.mechanisms import MECHANISMS
@@ -26,14 +29,49 @@ def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = Non
     """A copy of `net`, the user's factory, a pre-trained backbone, or a built-in architecture."""
     choice, mechanism = asked.model, MECHANISMS[asked.mechanism]
     mechanism.check(asked)
-    if choice.tune and not (choice.init or choice.backbone):
+    if choice.tune and not (choice.init or choice.backbone or dataset.layout.text):
         raise InputError("--tune chooses what to fine-tune, so it needs --init or --backbone.")
-    if choice.backbone:
+    if choice.backbone and not dataset.layout.text:
         return _with_backbone(dataset.layout, asked)
     arch = "custom" if net is not None else choice.arch or kind_of(dataset.layout).default_architecture
+    is_own = net is not None or is_factory(arch)
+    if is_own and dataset.layout.text:
+        raise InputError(
+            "--text trains a head of dpaudit's own. Use --arch linear or mlp, or give your model token ids."
+        )
+    with torch_seeded(Randomness(asked.seed).torch_seed):
+        if not is_own:
+            return _initialised(build_classifier(_described(dataset, asked, arch)))
+        net = _in_float32(call_factory(arch) if net is None else plain_copy(net))
+        spec = _as_stored(net, dataset, asked, arch) or _described(dataset, asked, arch)
+        return _initialised(_wrapped(net, spec, dataset, choice))
+
+
+def _as_stored(net: nn.Module, dataset: Dataset, asked: TrainingSpec, arch: str) -> ModelSpec | None:
+    """A network that takes ids, or several inputs, gets them unscaled."""
+    if kind_of(dataset.layout).has_columns:
+        if sum(parameters_of(net).values()) > 1:
+            raise InputError(
+                "A network with several inputs cannot take dpaudit's encoding of a table. Use an .npz file."
+            )
+        return None
+    set_eval(net)
+    layout = layout_with_ids(net, dataset.layout, dataset.train.x)
+    if layout is None:
+        return None
+    if any(asked.model.mean or ()) or any(each != 1 for each in asked.model.std or ()):
+        raise InputError("The network takes ids or several inputs, which go in unscaled. Leave out --mean and --std.")
+    is_measured = any(each.code == "scale-from-data" for each in dataset.caveats)
+    layout = layout.replace(center=[], scale=[], bounds=None if is_measured else layout.bounds)
+    spec = ModelSpec(arch=arch, layout=layout, raw_columns=True).with_known(initialisation=asked.model.initialisation)
+    return MECHANISMS[asked.mechanism].adapt_model(spec, asked)
+
+
+def _described(dataset: Dataset, asked: TrainingSpec, arch: str) -> ModelSpec:
+    choice, mechanism = asked.model, MECHANISMS[asked.mechanism]
     is_pending = _learns_preprocessing(dataset, asked, is_builtin=arch in ARCHITECTURES)
     needs_hidden_layer = mechanism.has_heads or choice.width or asked.recipe.freeze
-    if is_pending and dataset.layout.features and net is None and not choice.arch and not needs_hidden_layer:
+    if is_pending and dataset.layout.features and arch in ARCHITECTURES and not choice.arch and not needs_hidden_layer:
         arch = "linear"  # Knots give it curves, and it has the fewest weights for the noise to disturb.
     if is_pending:
         # Nothing that was read without noise may choose the normalisation, or reach a network while it is probed.
@@ -42,15 +80,11 @@ def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = Non
         spec = spec.replace(layout=unscaled, preprocessing="pending")
     else:
         spec = _model_spec(dataset.layout, choice, arch)
-    spec = mechanism.adapt_model(spec, asked)
-    with torch_seeded(Randomness(asked.seed).torch_seed):
-        if net is not None:
-            model = _wrapped(plain_copy(net), spec, dataset, choice.outputs)
-        elif is_factory(arch):
-            model = _wrapped(call_factory(arch), spec, dataset, choice.outputs)
-        else:
-            model = build_classifier(spec)
-        return _initialised(model)
+    if dataset.layout.text:
+        if choice.tune == "all":
+            raise InputError("A text encoder stays frozen, so only its head trains. Leave out --tune all.")
+        spec = spec.replace(text_encoder=fetch_encoder(choice.backbone or DEFAULT_ENCODER))
+    return mechanism.adapt_model(spec, asked)
 
 
 def _learns_preprocessing(dataset: Dataset, asked: TrainingSpec, is_builtin: bool) -> bool:
@@ -78,13 +112,18 @@ def _model_spec(layout: Layout, choice: ModelChoice, arch: str) -> ModelSpec:
     return spec.with_known(initialisation=choice.initialisation)
 
 
-def _wrapped(net: nn.Module, spec: ModelSpec, dataset: Dataset, outputs: str | None) -> Classifier:
+def _in_float32(net: nn.Module) -> nn.Module:
     if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in net.parameters()):
-        net = net.float()
         notices.warn("converted-to-float32")
+        return net.float()
+    return net
+
+
+def _wrapped(net: nn.Module, spec: ModelSpec, dataset: Dataset, choice: ModelChoice) -> Classifier:
     # A layer that sets itself from its first batch must see no real one.
     stand_ins = kind_of(dataset.layout).stand_ins(dataset.layout, dataset.train.x, count=8)
-    model, scored = wrap_network(net, spec, stand_ins, outputs, channels_last=False)
+    stand_ins.reshape(len(stand_ins), -1)[:, spec.layout.held or []] = 1
+    model, scored = wrap_network(net, spec, stand_ins, choice.outputs, choice.logits, channels_last=False)
     classes = len(dataset.layout.classes)
     if scored != classes:
         raise InputError(f"The model scores {scored} classes, but the data has {classes}. Check --arch.")
@@ -133,15 +172,25 @@ def untrained_copy(
         return _initialised(build_classifier(spec, fold_batch_norm(net) if spec.folded else net))
 
 
+@torch.no_grad()
+def _redraw(layer: nn.Module) -> None:
+    """For weights that belong to no layer of torch's, such as a class token: the usual small draws."""
+    for parameter in layer.parameters(recurse=False):
+        if parameter.ndim < 3:
+            raise InputError(
+                f"A fresh copy of this model cannot be made, since {type(layer).__name__} cannot reset its "
+                "weights. Pass --arch file.py:factory, or name a trained model with --baseline."
+            )
+        parameter.normal_(std=0.02)
+
+
 def _reset(net: nn.Module) -> nn.Module:
     for layer in net.modules():
         if not any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
             continue
         reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
         if reset is None:
-            raise InputError(
-                f"A fresh copy of this model cannot be made, since {type(layer).__name__} cannot reset its "
-                "weights. Pass --arch file.py:factory, or name a trained model with --baseline."
-            )
-        reset()
+            _redraw(layer)
+        else:
+            reset()
     return net

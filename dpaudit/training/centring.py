@@ -40,7 +40,7 @@ def _obstacle(start: Start, asked: TrainingSpec) -> str | None:
         return "pre-trained layers that go on training, since they expect the inputs that they know"
     if spec.feature_norm:
         return "--hidden-state, which scales the features itself"
-    if kind_of(spec.layout).has_columns and not spec.head_only:
+    if kind_of(spec.layout).has_columns and not (spec.head_only or spec.text_encoder):
         return "a table, whose encoding is centred already"
     return None
 

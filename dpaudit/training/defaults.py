@@ -34,6 +34,7 @@ class _Usual(NamedTuple):
 _PAPER = _Usual(20, 128, 0.0, math.inf, 20.0)
 _HEAD = _Usual(40, 2048, 0.9, 0.05, 4.0)
 _CENTRED_HEAD = _Usual(40, 2048, 0.9, 0.08, 4.0, clip=4.0, average=0.98)
+_TEXT = _Usual(40, 2048, 0.9, 0.08, 4.0, clip=8.0, average=0.98)
 # A clip norm near the longest gradient keeps the probabilities honest. A small one would drive them to 0 and 1.
 _KNOTS = _Usual(0, 2048, 0.9, 0.4, 50.0, clip=2.3, average=0.99, steps=400)
 _BY_ARCHITECTURE = {
@@ -55,6 +56,8 @@ _CENTRED = {
 def _usual(model: ModelSpec) -> _Usual:
     if model.arch == "two-layer-cnn" and kind_of(model.layout).has_known_features:
         return _PAPER
+    if model.text_encoder and model.arch == "linear":
+        return _TEXT if model.centring else _HEAD
     if model.head_only:
         return _CENTRED_HEAD if model.centring else _HEAD
     if model.arch == "linear" and model.preprocessing and model.layout.features:
@@ -91,13 +94,13 @@ def complete_recipe(asked: RecipeChoice, model: ModelSpec, units: int, unit: str
     batch_size = batch_size_for(asked.batch_size, usual.batch_size, units, unit)
     momentum = asked.momentum
     if momentum is None:
-        momentum = 0.9 if asked.optimizer == "adam" else usual.momentum
+        momentum = usual.momentum if asked.optimizer in (None, "sgd") else 0.9
     recipe = Recipe(
         steps=_steps(asked, usual, units, batch_size),
         batch_size=batch_size,
         lr=asked.lr,
         momentum=momentum,
-        optimizer=asked.optimizer,
+        optimizer=asked.optimizer or "sgd",
         weight_decay=asked.weight_decay or 0.0,
         average=_average(asked, usual),
         clipping=asked.clipping,
@@ -141,7 +144,7 @@ def _with_remedies(recipe: Recipe, asked: RecipeChoice, model: ModelSpec) -> Rec
 def private_learning_rate(recipe: Recipe, model: ModelSpec, noise_multiplier: float, clip: float) -> float:
     """The default learning rate under this much noise, to three figures."""
     usual = _usual(model)
-    if recipe.optimizer == "adam":
+    if recipe.is_adam:
         lr = min(0.03, 1.5 * usual.drift / math.sqrt(recipe.steps))
     else:
         step = usual.drift * recipe.batch_size / noise_multiplier / math.sqrt(recipe.steps)

@@ -6,6 +6,7 @@ import functools
 import platform
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -17,13 +18,39 @@ def find_device(name: str) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name):
         raise InputError(f"Unknown --device {name!r}. Use cpu, cuda or cuda:N.")
     device = torch.device(name)
-    if device.type == "cuda":
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(f"--device {name} is not available on this machine. Use --device cpu.")
-        # TF32 keeps three digits, too few for a clipped norm to be trusted.
-        torch.backends.cudnn.allow_tf32 = False
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"--device {name} is not available on this machine. Use --device cpu.")
     keep_freed_memory()
     return device
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Set aside the caller's TF32, bfloat16 and autocast settings. They keep too few digits to clip by."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    operations = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    before = [each.fp32_precision for each in operations]
+    try:
+        for each in operations:
+            each.fp32_precision = "ieee"
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        for each, precision in zip(operations, before, strict=True):
+            each.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def input_gradients(model: torch.nn.Module) -> Iterator[None]:
+    """cuDNN's recurrent layers give no gradient in evaluation mode, so a model with one does without cuDNN here."""
+    was_enabled = torch.backends.cudnn.enabled
+    is_recurrent = any(isinstance(layer, torch.nn.RNNBase | torch.jit.ScriptModule) for layer in model.modules())
+    torch.backends.cudnn.enabled = was_enabled and not is_recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 @functools.cache

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from dpaudit.errors import InputError
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.balance import balance_classes
+from dpaudit.training.devices import torch_seeded
 from dpaudit.training.loop import Loop, inputs_for
+from dpaudit.training.own_code import train_by_function
 from dpaudit.training.plan import FitSpec
 from dpaudit.training.rate_search import fit_with_best_rate
 from dpaudit.training.recipe import Recipe
@@ -40,6 +44,10 @@ def fit(
         raise InputError("--resume applies neither to --no-privacy nor to --hidden-state. Leave it out.")
     spec.model.set_shift(None)  # An earlier run's would not fit the new weights.
     inputs = inputs_for(spec)
+    if spec.code.trainer and spec.mechanism.noise is None:
+        with torch_seeded(Randomness(spec.seed).torch_seed):
+            train_by_function(spec.code.trainer, spec.model, *inputs.get(np.arange(len(inputs))))
+        return Fitted(spec.recipe.replace(lr=None), 0.0, "own")
     if spec.recipe.lr is None:
         recipe, seconds = fit_with_best_rate(spec, inputs, title)
         fitted = Fitted(recipe, seconds, "plain")

@@ -9,6 +9,7 @@ from torch import Tensor
 from dpaudit import progress
 from dpaudit.data.dataset import Rows
 from dpaudit.models.classifier import Classifier
+from dpaudit.models.text import TextAndColumns
 from dpaudit.training.augmentation import random_views
 
 
@@ -51,6 +52,9 @@ class Inputs:
         # Kept with the rows, so that twins, probes and audits of the same preprocessing share them.
         key = self.key = self.key or self.model.digest(frozen_only=True)
         if key not in self.rows.features:
+            for step in self.model.steps:
+                if isinstance(step, TextAndColumns):
+                    step.warm(self.rows.x, self.device)
             features = np.empty((len(self.rows), *self.sample(1)[0].shape[1:]), np.float32)
             with progress.task("Computing features", len(self.rows)) as update:
                 for start in range(0, len(self.rows), 32):

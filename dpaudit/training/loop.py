@@ -15,7 +15,7 @@ from dpaudit.privacy.accounting import running_bound
 from dpaudit.privacy.ledger import history_of, left_for_noise
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.adversarial import Adversary
-from dpaudit.training.devices import find_device, torch_seeded
+from dpaudit.training.devices import find_device, full_precision, torch_seeded
 from dpaudit.training.engines.base import attach_gradient, trainable_parameters
 from dpaudit.training.engines.choice import ENGINES, choose_chunk, choose_engine, has_batch_norm
 from dpaudit.training.engines.guard import unwritten
@@ -23,6 +23,7 @@ from dpaudit.training.freezing import Freezer
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.mechanisms.base import Workbench
 from dpaudit.training.optimizer import Optimizer
+from dpaudit.training.own_code import OwnOptimizer
 from dpaudit.training.plan import FitSpec
 
 
@@ -43,11 +44,12 @@ class Loop:
         if not trainable_parameters(self.network):
             raise InputError("The model has no trainable weights. Check --arch.")
         self.freezer = Freezer(self.network, spec.recipe) if spec.recipe.freeze else None
-        with self._guarded():
+        with self._guarded(), full_precision():
             self.engine_name, fitting_rows = self._choose_engine()
         self.gradient = attach_gradient(self.network)
         self.noise_buffer = np.empty(len(self.gradient) if self.mechanism.noise else 0, np.float32)
-        self.optimizer = Optimizer(trainable_parameters(self.network), self.gradient, spec.recipe)
+        parts = trainable_parameters(self.network), self.gradient, spec.recipe
+        self.optimizer = OwnOptimizer(*parts, spec.code.optimizer) if spec.code.optimizer else Optimizer(*parts)
         self.bench = self._workbench(fitting_rows)
         self.adversary = None
         if radius := spec.recipe.adversarial:
@@ -66,13 +68,13 @@ class Loop:
         x, y = self.inputs.sample()
         self.spec.model.eval()
         with torch_seeded(0):
-            fitting_rows = choose_chunk(self.network, torch.zeros_like(x))
+            fitting_rows = choose_chunk(self.network, torch.ones_like(x))
             self.network.train()
             if self.mechanism.noise is None:
                 return "plain", fitting_rows
             name = choose_engine(self.spec.compute.engine, self.network, x, y)
-            if name == "opacus":
-                fitting_rows = choose_chunk(self.network, torch.zeros_like(x), holds_gradients=True)
+            if name != "fast":
+                fitting_rows = choose_chunk(self.network, torch.ones_like(x), holds_gradients=True)
         return name, fitting_rows
 
     def _workbench(self, fitting_rows: int) -> Workbench:
@@ -108,7 +110,7 @@ class Loop:
                 self.inputs.warm()
         start = time.perf_counter()
         try:
-            with torch_seeded(self.randomness.torch_seed), progress.task(title, steps) as update:
+            with torch_seeded(self.randomness.torch_seed), full_precision(), progress.task(title, steps) as update:
                 for step in range(self.optimizer.steps + 1, steps + 1):
                     self.step()
                     if step % 10 == 0 or step == steps or observers:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dpaudit.training.engines.base import Masks
 from dpaudit.training.recipe import Recipe
 
+_STATE = ("steps", "velocity", "squares", "average")
 _ADAM_DECAY, _ADAM_FLOOR = 0.999, 1e-8
 
 
@@ -30,7 +31,7 @@ class Optimizer:
             view = self.weights.as_strided(parameter.shape, parameter.grad.stride(), parameter.grad.storage_offset())
             parameter.data = view.copy_(parameter.detach())
         self.velocity = torch.zeros_like(gradient)
-        self.squares = torch.zeros_like(gradient) if recipe.optimizer == "adam" else None
+        self.squares = torch.zeros_like(gradient) if recipe.is_adam else None
         self.average = self.weights.clone() if recipe.average else None
         self.frozen: tuple[Tensor, Tensor] | None = None  # Which weights, and their values.
 
@@ -46,8 +47,19 @@ class Optimizer:
     def step(self) -> None:
         """Move the weights by the gradient as it stands."""
         self.steps += 1
+        self.move()
+        if self.frozen is not None:
+            torch.where(*self.frozen, self.weights, out=self.weights)
+        if self.average is not None:
+            # The decay starts low, or the random initial weights would linger in a short run.
+            self.average.lerp_(self.weights, 1 - min(self.recipe.average, self.steps / (self.steps + 9)))
+
+    def move(self) -> None:
+        """The update rule itself."""
         gradient, momentum = self.gradient, self.recipe.momentum
-        if self.recipe.weight_decay:
+        if self.recipe.optimizer == "adamw":
+            self.weights.mul_(1 - self.lr * self.recipe.weight_decay)
+        elif self.recipe.weight_decay:
             gradient = gradient.add(self.weights, alpha=self.recipe.weight_decay)
         if self.squares is not None:
             self.velocity.lerp_(gradient, 1 - momentum)
@@ -58,19 +70,14 @@ class Optimizer:
             if momentum:
                 gradient = torch.add(gradient, self.velocity, alpha=momentum, out=self.velocity)
             self.weights.sub_(gradient, alpha=self.lr)
-        if self.frozen is not None:
-            torch.where(*self.frozen, self.weights, out=self.weights)
-        if self.average is not None:
-            # The decay starts low, or the random initial weights would linger in a short run.
-            self.average.lerp_(self.weights, 1 - min(self.recipe.average, self.steps / (self.steps + 9)))
 
     def state(self) -> dict[str, Any]:
         """What a resumed run needs."""
-        return {name: getattr(self, name) for name in ("steps", "velocity", "squares", "average")}
+        return {name: getattr(self, name) for name in _STATE}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go on from a saved `state`."""
-        for name in self.state():
+        for name in _STATE:
             setattr(self, name, state[name].to(self.weights) if isinstance(state[name], Tensor) else state[name])
 
     def finish(self) -> None:

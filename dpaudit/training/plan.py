@@ -9,7 +9,9 @@ from torch import Tensor
 
 from dpaudit import notices
 from dpaudit.data.dataset import Rows
+from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier, ModelSpec
+from dpaudit.models.factory import load_object
 from dpaudit.notices import Notice
 from dpaudit.notices.caveats import SCALING_CAVEATS
 from dpaudit.privacy.gaussian import gaussian_mu
@@ -24,8 +26,10 @@ from dpaudit.training.encoding.learning import Budget, learn_privately, without_
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.losses import Loss, WeightedCrossEntropy, cross_entropy
 from dpaudit.training.mechanisms import MECHANISMS, Mechanism
+from dpaudit.training.own_code import own_learning_rate
+from dpaudit.training.own_loss import OwnLoss
 from dpaudit.training.recipe import Recipe
-from dpaudit.training.spec import Compute, PrivacyTarget, TrainingSpec
+from dpaudit.training.spec import Compute, OwnCode, PrivacyTarget, TrainingSpec
 from dpaudit.training.stages import Inheritance, with_earlier_stages
 from dpaudit.training.start import Start
 
@@ -44,6 +48,7 @@ class FitSpec:
     caveats: tuple[Notice, ...] = ()  # Those of the data and the starting weights.
     user_column: str | None = None
     preprocessing: Ledger = ()  # What this run spends beside its steps, on preprocessing and on balancing.
+    code: OwnCode = field(default_factory=OwnCode)
 
     @property
     def recipe(self) -> Recipe:
@@ -61,6 +66,10 @@ class FitSpec:
 
     def loss(self) -> Loss:
         """What is minimised."""
+        if (own := self.code.loss) is not None:
+            own = load_object(own, "--loss") if isinstance(own, str) else own
+            spec, is_alone = self.model.spec, self.mechanism.noise is not None or self.mechanism.unit == "user"
+            return OwnLoss(own, len(spec.layout.classes), bool(spec.has_one_output), spec.outputs != "logits", is_alone)
         if weights := self.recipe.class_weight:
             return WeightedCrossEntropy(weights, self.model.spec.layout.classes)
         return cross_entropy
@@ -90,7 +99,7 @@ class FitSpec:
         """A plan for another model of the same kind, as this one could have begun."""
         model = untrained_copy(self.model, seed, self.public_weights)
         rows = self.rows if rows is None else rows
-        return FitSpec(model, rows, mechanism, self.compute, seed, public_weights=self.public_weights)
+        return FitSpec(model, rows, mechanism, self.compute, seed, public_weights=self.public_weights, code=self.code)
 
     def twin(self, seed: int, lr: float | None = None) -> "FitSpec":
         """The same architecture, rows, batches and steps, without clipping, noise or the remedies for them.
@@ -99,6 +108,8 @@ class FitSpec:
         Earlier private training on these rows counts among the steps. Without `lr`, a rate is searched for.
         """
         steps = self.recipe.steps + training_steps(self.inherited.spent)
+        if self.code.optimizer and lr is None:
+            lr = own_learning_rate(self.code.optimizer)
         plain = {"clipping": "flat", "adapt_rate": 0.0, "freeze": 0.0, "freeze_at": []}
         return self.exactly_prepared(self.mechanism.without_privacy().with_recipe(steps=steps, lr=lr, **plain), seed)
 
@@ -135,29 +146,43 @@ class FitSpec:
         return Inputs(self.model.to(device), self.rows, device)
 
 
+def with_own_code(mechanism: Mechanism, code: OwnCode) -> Mechanism:
+    """The mechanism, with a recipe that tells of the user's loss and optimizer."""
+    if code.loss is not None:
+        if mechanism.recipe.class_weight:
+            raise InputError("--loss and --class-weight exclude each other. Put the weights in the loss.")
+        mechanism = mechanism.with_recipe(loss=code.loss if isinstance(code.loss, str) else "given in Python")
+    if code.optimizer:
+        mechanism = mechanism.with_recipe(lr=mechanism.recipe.lr or own_learning_rate(code.optimizer))
+    return mechanism
+
+
 def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     """The plan before any noise is chosen, which is all that its twin depends on."""
     model, rows = start.model, start.dataset.train
     if centring := wanted_centring(start, asked):
         model.set_centring(centring)
-    mechanism = MECHANISMS[asked.mechanism].scheduled(asked, model.spec, rows)
+    mechanism = with_own_code(MECHANISMS[asked.mechanism].scheduled(asked, model.spec, rows), asked.code)
     caveats = [*_data_caveats(start, asked), *start.inherited.caveats]
     comes_from_the_user = not model.spec.is_builtin and not start.inherited.stages
-    if model.spec.backbone or comes_from_the_user:
+    if model.spec.backbone or model.spec.text_encoder or comes_from_the_user:
         caveats.append(notices.caveat("public-start"))
     # A frozen body stays in the model, so there is nothing to remember.
     remembers = start.is_public and not model.spec.head_only
     public_weights = copy.deepcopy(model.net.state_dict()) if remembers else None
     spec = FitSpec(model, rows, mechanism, asked.compute, asked.seed, start.inherited, public_weights, tuple(caveats))
-    return replace(spec, user_column=start.dataset.user_column)
+    return replace(spec, user_column=start.dataset.user_column, code=asked.code)
 
 
 def _data_caveats(start: Start, asked: TrainingSpec) -> list[Notice]:
     """Those that private preprocessing does not remove."""
+    caveats = list(start.dataset.caveats)
+    if start.model.spec.raw_columns:  # Nothing is scaled.
+        caveats = [each for each in caveats if each.code != "scale-from-data"]
     if not asked.learns_preprocessing:
-        return list(start.dataset.caveats)
+        return caveats
     removed = {"classes-from-data", *(SCALING_CAVEATS if start.model.spec.preprocessing else ())}
-    return [notices.caveat("public-facts"), *(each for each in start.dataset.caveats if each.code not in removed)]
+    return [notices.caveat("public-facts"), *(each for each in caveats if each.code not in removed)]
 
 
 def _budget(spec: FitSpec, asked: TrainingSpec) -> Budget:

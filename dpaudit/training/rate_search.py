@@ -46,7 +46,7 @@ def _search(spec: FitSpec, inputs: Inputs) -> float:
     """Climb a ladder of rates, by the training loss after a short run. No test row is looked at."""
     recipe = spec.recipe
     first_weights = copy.deepcopy(spec.model.net.state_dict())
-    first_rate = 0.003 if recipe.optimizer == "adam" else 0.3 * (1 - recipe.momentum)
+    first_rate = 0.003 if recipe.is_adam else 0.3 * (1 - recipe.momentum)
     short = replace(spec, seed=0).with_recipe(
         steps=min(recipe.steps, _PROBE_STEPS), batch_size=min(recipe.batch_size, 128), average=_AVERAGE
     )

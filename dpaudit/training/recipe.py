@@ -14,7 +14,7 @@ class Recipe(Record):
     batch_size: int = Field(ge=1)
     lr: float | None
     momentum: float
-    optimizer: Literal["sgd", "adam"]
+    optimizer: Literal["sgd", "adam", "adamw", "own"]
     weight_decay: float = 0.0
     average: float = 0.0
     batches: str = "records"  # What the mechanism puts in a batch: records, users, or cyclic for fixed batches.
@@ -27,3 +27,9 @@ class Recipe(Record):
     balance: bool = False
     class_weight: dict[str, float] = Field(default_factory=dict)
     adversarial: float = Field(default=0.0, ge=0)
+    loss: str | None = None  # The name of the user's own. It is never run from here.
+
+    @property
+    def is_adam(self) -> bool:
+        """Whether steps are scaled for each weight, so that the learning rate does not follow the gradient's size."""
+        return self.optimizer in ("adam", "adamw")

@@ -14,6 +14,7 @@ class ModelChoice:
     mean: list[float] | None = None
     std: list[float] | None = None
     outputs: str | None = None
+    logits: str | None = None
     initialisation: str | None = None
     init: str | None = None
     backbone: str | None = None
@@ -47,7 +48,7 @@ class RecipeChoice:
     batch_size: int | None = None
     lr: float | None = None
     momentum: float | None = None
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw", "own"] | None = None
     weight_decay: float | None = None
     average: float | None = None
     clipping: str = "flat"
@@ -59,6 +60,22 @@ class RecipeChoice:
     balance: bool = False
     class_weight: dict[str, float] = field(default_factory=dict)
     adversarial: float = 0.0
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """The user's own. A loss or an optimizer is `file.py:name`, or from Python the thing itself."""
+
+    loss: Any = None
+    optimizer: Any = None
+    trainer: Any = None  # A function that trains a twin or a reference model.
+    token: str = ""  # Python objects cannot be told apart in a cache key, so each call has a new one of these.
+    states_loss: bool = False  # The user has said what the loss was, if only that it was the usual one.
+
+    @property
+    def files(self) -> list[str]:
+        """The `file.py:name` or `module:name` of each that has one."""
+        return [each for each in (self.loss, self.optimizer) if isinstance(each, str)]
 
 
 @dataclass(frozen=True)
@@ -83,6 +100,7 @@ class TrainingSpec:
     centring: Literal["auto", "always", "never"] = "auto"
     compute: Compute = field(default_factory=Compute)
     seed: int | None = None
+    code: OwnCode = field(default_factory=OwnCode)
 
     @property
     def audit_seed(self) -> int:

@@ -24,7 +24,7 @@ def disparity_of(subject: Subject, spec: DisparitySpec) -> Disparity:
     if other is None:
         return measure_disparity(subject.examples, spec.positive)
     baseline = Baseline(kind=other.kind, accuracy=other.examples.correct.mean())
-    baseline = baseline.with_known(lr=other.lr, problem=other.problem)
+    baseline = baseline.with_known(lr=other.lr, problem=other.problem, guessed=list(other.guessed) or None)
     return measure_disparity(subject.examples.beside(other.examples), spec.positive, baseline)
 
 

@@ -34,6 +34,7 @@ class Baseline(Record):
     accuracy: float
     lr: float | None = None
     problem: str | None = None  # Why the cost of privacy should not be relied on.
+    guessed: list[str] | None = None  # The parts of a twin's recipe that nobody stated.
 
 
 class UserSpread(Record):

@@ -22,7 +22,7 @@ _PILOT_STEPS = 100
 
 
 def fnr_before_training(source: Source, data: DataSpec, asked: TrainingSpec) -> tuple[Fnr, Subject]:
-    """The ratios and the forecast, and a stand-in for the model: that run's privacy and recipe, a pilot's weights.
+    """The ratios and the forecast, and a stand-in for the model: that run's privacy and recipe, a short run's weights.
 
     Clip factors are measured on those weights. Like every audit figure, they are outside ε.
     """
@@ -38,7 +38,9 @@ def fnr_before_training(source: Source, data: DataSpec, asked: TrainingSpec) -> 
     # Neither kind of step can be made longer: one must contract, and the other fits a head at each.
     has_miniature = not (plan.mechanism.replaces or plan.mechanism.has_heads)
     forecast = forecast_costs(plan, asked.audit_seed + 1000) if has_miniature else None
-    if not kind_of(start.dataset.layout).has_known_features:
+    if forecast:
+        subject.model = forecast.model
+    elif not kind_of(start.dataset.layout).has_known_features:
         fit(plan.with_recipe(steps=min(plan.recipe.steps, _PILOT_STEPS), average=0.9, freeze=0.0), "Pilot run")
     fnr = measure_fnr(subject, what_if=False)
     return _with_forecast(fnr, forecast) if forecast else fnr, subject

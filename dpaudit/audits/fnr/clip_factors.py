@@ -28,12 +28,12 @@ def gradient_lengths(inputs: Inputs) -> Lengths | None:
     x, y = inputs.sample()
     for name, make_engine in ENGINES.items():
         try:
-            network = copy.deepcopy(inputs.model.trainable()).train(name == "opacus")
+            network = copy.deepcopy(inputs.model.trainable()).train(name == "opacus" or _has_fused_layers(inputs))
             with torch_seeded(0):
                 verify(make_engine, network, x, y)
         except (Unsupported, RuntimeError, NotImplementedError):
             continue
-        chunk = choose_chunk(network, x, holds_gradients=name == "opacus")
+        chunk = choose_chunk(network, x, holds_gradients=name != "fast")
         attach_gradient(network)
         engine = make_engine(network)
         break
@@ -46,6 +46,11 @@ def gradient_lengths(inputs: Inputs) -> Lengths | None:
         return torch.cat(parts).cpu().numpy()
 
     return lengths
+
+
+def _has_fused_layers(inputs: Inputs) -> bool:
+    """In evaluation mode, torch's transformers compute without calling their own layers."""
+    return any(isinstance(layer, torch.nn.TransformerEncoderLayer) for layer in inputs.model.modules())
 
 
 def clip_factor(lengths: np.ndarray, clip: float) -> float:

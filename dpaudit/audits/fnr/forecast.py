@@ -1,7 +1,7 @@
 """Forecasting who will pay, from miniatures of a run and of its twin.
 
 Clipping harms a slice through the whole path of training, which no one gradient shows. A miniature follows that
-path with a third of the steps, each three times as long, on small batches. Its noise is cut so that the weights
+path with fewer, longer steps on small batches. Its noise is cut so that the weights
 gather as much of it as in the run itself. It is not private, and is never saved.
 """
 
@@ -14,36 +14,39 @@ from dpaudit.data.dataset import Rows
 from dpaudit.errors import DivergedError
 from dpaudit.evaluation.partitions import Partition, Partitions
 from dpaudit.evaluation.predict import predict
+from dpaudit.models.classifier import Classifier
 from dpaudit.training.devices import find_device
 from dpaudit.training.fit import fit
 from dpaudit.training.mechanisms import Mechanism
 from dpaudit.training.plan import FitSpec
 
-_FEWER_STEPS, _SMALLER_BATCH, _LEAST_BATCH = 3, 8, 32
+# By how much the steps and the batch shrink. A twin needs larger batches, since nothing clips its gradients.
+_PRIVATE, _TWIN = (2, 8), (3, 3)
+_LEAST_BATCH = 32
 _SCORED_ROWS = 4000
-_TWIN_WEIGHT = 0.7  # A miniature twin errs more than a whole one, above all on the slices that pay.
+_TWIN_WEIGHT = 0.6  # A miniature twin errs more than a whole one, above all on the slices that pay.
 _LEAST_SPREAD = 0.005
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """For each of two pairs of miniatures, what each of `rows` is expected to lose."""
+    """For each of two miniatures, what each of `rows` is expected to lose. `model` is one of them."""
 
     rows: Rows
     losses: np.ndarray
-    classes: list[str]
+    model: Classifier
 
     def partitions(self) -> Partitions:
         """The slices of the rows that were scored."""
-        return Partitions.of(self.rows.y, self.classes, self.rows.groups, cross=False)
+        return Partitions.of(self.rows.y, self.model.spec.layout.classes, self.rows.groups, cross=False)
 
     def by_slice(self, partition: Partition) -> np.ndarray:
-        """Each pair's figure for each slice. It is NaN where no row was scored."""
+        """Each miniature's figure for each slice. It is NaN where no row was scored."""
         counts = partition.count()
         return np.array([partition.count(each) for each in self.losses]) / np.where(counts > 1, counts, np.nan)
 
     def can_rank(self, partition: Partition) -> bool:
-        """Whether the slices differ by clearly more than the two pairs disagree."""
+        """Whether the slices differ by clearly more than the two miniatures disagree."""
         first, second = self.by_slice(partition)[:, partition.count() > 1]
         if len(first) < 2:
             return False
@@ -54,28 +57,26 @@ class Forecast:
 def forecast_costs(plan: FitSpec, seed: int) -> Forecast | None:
     """None if a miniature diverges. The plan's own model is not trained."""
     rows = _sample(plan.rows)
-    losses, twin_lr = [], None
+    runs = [plan.afresh(_miniature(plan.mechanism, *_PRIVATE), 2 * seed + repeat) for repeat in (0, 1)]
+    twin = replace(plan, mechanism=_miniature(plan.mechanism, *_TWIN)).twin(seed)
     try:
-        for repeat in (2 * seed, 2 * seed + 1):
-            private = plan.afresh(_miniature(plan.mechanism), repeat)
-            fit(private, "Miniature run")
-            twin = private.twin(repeat, twin_lr)
-            twin_lr = fit(twin, "Miniature twin").recipe.lr
-            losses.append(_errors(private, rows) - _TWIN_WEIGHT * _errors(twin, rows))
+        for run in (*runs, twin):
+            fit(run, "Miniature run")
     except DivergedError:
         return None
-    return Forecast(rows, np.array(losses), plan.model.spec.layout.classes)
+    losses = np.array([_errors(run, rows) for run in runs]) - _TWIN_WEIGHT * _errors(twin, rows)
+    return Forecast(rows, losses, runs[0].model)
 
 
-def _miniature(mechanism: Mechanism) -> Mechanism:
+def _miniature(mechanism: Mechanism, fewer_steps: int, smaller_batch: int) -> Mechanism:
     recipe, noise = mechanism.recipe, mechanism.noise
     assert noise is not None and recipe.lr is not None
-    steps = math.ceil(recipe.steps / _FEWER_STEPS)
-    batch_size = min(recipe.batch_size, max(_LEAST_BATCH, recipe.batch_size // _SMALLER_BATCH))
+    steps = math.ceil(recipe.steps / fewer_steps)
+    batch_size = min(recipe.batch_size, max(_LEAST_BATCH, recipe.batch_size // smaller_batch))
     quieter = batch_size / recipe.batch_size * math.sqrt(steps / recipe.steps)
     counts = noise.count_multiplier and noise.count_multiplier * quieter
     mechanism = replace(mechanism, noise=noise.replace(multiplier=noise.multiplier * quieter, count_multiplier=counts))
-    return mechanism.with_recipe(steps=steps, batch_size=batch_size, lr=recipe.lr * recipe.steps / steps, average=0.95)
+    return mechanism.with_recipe(steps=steps, batch_size=batch_size, lr=recipe.lr * recipe.steps / steps, average=0.97)
 
 
 def _sample(rows: Rows) -> Rows:

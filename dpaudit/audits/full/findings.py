@@ -64,8 +64,10 @@ def who_is_hurt(disparity: Disparity) -> str:
     """Who pays most for privacy, or else who is served worst."""
     if disparity.collapsed is not None:
         return f"The model predicts {disparity.collapsed!r} for almost every row, so its gaps say little."
+    guessed = disparity.baseline.guessed if disparity.baseline else None
+    doubt = f" That rests on a twin whose {' and '.join(guessed)} had to be guessed." if guessed else ""
     if payer := _pays_most(disparity.measured_slices):
-        return _who_pays(payer, disparity)
+        return _who_pays(payer, disparity) + doubt
     overall = disparity.overall
     behind = [each for each in disparity.measured_slices if clearly_below(each.ci, overall.accuracy or 0)]
     if behind:
@@ -73,7 +75,7 @@ def who_is_hurt(disparity: Disparity) -> str:
         text = f"{capital(worst.title)} is served worst: {worst.accuracy:.1%} against {overall.accuracy:.1%} overall."
     else:
         text = f"No class or group is clearly below the overall accuracy of {overall.accuracy:.1%}."
-    return f"{text} None pays a clear cost for privacy." if disparity.baseline else text
+    return f"{text} None pays a clear cost for privacy.{doubt}" if disparity.baseline else text
 
 
 def _against_peers(hurt: Keyed, fnr: Fnr) -> dict[str, float] | None:

@@ -15,6 +15,7 @@ from dpaudit.subject.subject import Subject
 from dpaudit.training.devices import find_device
 from dpaudit.training.fit import fit
 from dpaudit.training.mechanisms import Mechanism, PoissonRecords
+from dpaudit.training.spec import OwnCode
 
 
 def reference_confidences(
@@ -30,6 +31,8 @@ def reference_confidences(
         assert probabilities is not None
         train = train.relabelled(probabilities)
     plan = replace(subject.fit_spec(), rows=train, mechanism=mechanism)
+    if distilled:
+        plan = replace(plan, code=OwnCode(optimizer=plan.code.optimizer))
     identity = [identity_of(plan), cache.digest_of(scored.hashes(), scored.y)]
     seeds = [subject.stated.audit_seed * 1000 + 500 + index for index in range(spec.references)]
     jobs = {cache.cache_key("reference", identity, seed): seed for seed in seeds}
@@ -54,6 +57,8 @@ def _on_fewer_rows(subject: Subject, train: Rows) -> Mechanism:
 
 def _like_target(subject: Subject, train: Rows) -> Mechanism:
     mechanism = _on_fewer_rows(subject, train)
+    if subject.stated.code.trainer:
+        return mechanism
     if private := subject.with_its_noise(mechanism):
         return private
     if not subject.privacy.is_non_private:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dpaudit.audits.predict.result import PredictResult, as_csv
 from dpaudit.data import unlabelled
-from dpaudit.data.arrays import as_array
+from dpaudit.data.arrays import as_array, named_arrays
 from dpaudit.data.dataset import Layout, Rows
 from dpaudit.data.frames import is_frame, table_of_frame
 from dpaudit.data.spec import DataSpec
@@ -23,6 +23,7 @@ from dpaudit.training.spec import SavingSpec
 def predict_rows(path: str, spec: OpeningSpec, out: str | None, records: Any = None) -> PredictResult:
     """`records` is a data frame or an array, in place of the data that `spec` names."""
     stored = open_stored(path, spec.stated.model.arch, spec.stated.model.trust)
+    stored.model.use_encoder(spec.stated.model.backbone)
     model, data = stored.model, spec.data
     if stored.provenance:
         check_outputs([out] if out else [], stored.provenance.files)
@@ -57,11 +58,11 @@ def _records(records: Any, data: DataSpec, layout: Layout) -> tuple[Rows, list[A
         if not data.names_data:
             raise InputError("Name the rows to score with --data FILE, or --data - for standard input.")
         return unlabelled.read_unlabelled(data, layout)
-    if not layout.features:
-        source = unlabelled.source_of_array(as_array(records), data, "x")
+    if not layout.column_names:
+        source = unlabelled.source_of_array(named_arrays(records, layout) or as_array(records), data, "x")
         rows = unlabelled.rows_of_source(source, data, layout)
     elif is_frame(records):
-        table = table_of_frame(records, [*(each.name for each in layout.features), *filter(None, [data.user])])
+        table = table_of_frame(records, [*layout.column_names, *filter(None, [data.user])])
         rows = unlabelled.rows_of_table(table, data, layout)
     else:
         raise InputError("A table model takes a DataFrame, since its columns match by name.")

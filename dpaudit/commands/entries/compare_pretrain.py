@@ -37,7 +37,7 @@ COMMAND = Command(
     options=options(
         config.PretrainOptions,
         *TRAINING,
-        *("radius", "norm", "strength", "attack_steps", "attack_rows"),
+        *("radius", "norm", "strength", "attack_steps", "attack_rows", "hold"),
         config.ExecutorOptions,
         *GATED,
     ),

@@ -31,7 +31,7 @@ COMMAND = Command(
     argument="MODEL",
     options=options(
         *("data", "out", "columns", "separator", "decimal", "encoding", "sheet", "keep_case", "user", "heads"),
-        *("channels", "bounds", "pad", "pad_with", "arch", "trust"),
+        *("channels", "bounds", "pad", "pad_with", "arch", "backbone", "trust"),
         config.RunOptions,
     ),
     common=("data", "out", "arch", "as_json"),

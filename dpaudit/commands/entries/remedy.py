@@ -35,7 +35,7 @@ COMMAND = Command(
     options=options(
         config.SearchOptions,
         *TRAINING,
-        *("out", "release", "public_data", "radius", "attack_steps", "attack_rows", "positive"),
+        *("out", "release", "public_data", "radius", "attack_steps", "attack_rows", "hold", "positive"),
         config.ExecutorOptions,
         *GATED_ON_ACCURACY,
     ),

@@ -6,8 +6,9 @@ from dpaudit.data.kinds.base import Kind
 from dpaudit.data.kinds.image import ImageKind
 from dpaudit.data.kinds.patches import PatchKind
 from dpaudit.data.kinds.table import TableKind
+from dpaudit.data.kinds.text import TextKind
 
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (TableKind(), ArrayKind(), ImageKind(), PatchKind())}
+KINDS: dict[str, Kind] = {kind.name: kind for kind in (TableKind(), ArrayKind(), ImageKind(), PatchKind(), TextKind())}
 
 
 def kind_of(data: Layout | Source) -> Kind:

@@ -8,7 +8,7 @@ from dpaudit.data import transforms
 from dpaudit.data.dataset import Layout, Part
 from dpaudit.data.kinds.base import Fitting, Kind, Shift
 from dpaudit.data.spec import DataSpec
-from dpaudit.errors import InputError
+from dpaudit.errors import InputError, listing
 from dpaudit.notices import Notice, caveat
 
 SLACK = 1e-6  # Of the range: rounding may leave a pixel at -3e-8.
@@ -28,6 +28,7 @@ class ArrayKind(Kind):
             bounds = self.guess_bounds(low, high)
             caveats.append(caveat("scale-from-data"))
         layout = Layout(kind=self.name, shape=x.shape[1:], classes=fitting.classes, bounds=bounds)
+        layout = layout.with_known(inputs=list(fitting.train.inputs) or None, held=list(fitting.source.held) or None)
         if fitting.for_foreign_model:
             return layout, caveats
         return _with_scaling(layout, x), caveats
@@ -37,6 +38,7 @@ class ArrayKind(Kind):
         return (0.0, 1.0) if low >= -SLACK and high <= 1 + SLACK else None
 
     def encode(self, part: Part, layout: Layout, spec: DataSpec, name: str) -> np.ndarray:
+        _check_inputs(part, layout, name)
         x = _in_shape(part.array, layout.shape, name)
         if x.dtype != np.uint8:
             _check_bounds(x, layout, name)
@@ -86,8 +88,21 @@ def _in_shape(x: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
     return x if x.shape[1:] == shape else x.reshape(len(x), *shape)
 
 
+def _check_inputs(part: Part, layout: Layout, name: str) -> None:
+    given, expected = ([each.shape for each in inputs or ()] for inputs in (part.inputs, layout.inputs))
+    names = [[each.name for each in inputs or ()] for inputs in (part.inputs, layout.inputs)]
+    is_reordered = names[0] != names[1] and set(names[0]) == set(names[1])
+    if len(expected) > 1 and (given != expected or is_reordered):
+        raise InputError(f"The model takes {listing(names[1])}, shaped {expected}, in that order. {name} differs.")
+
+
 def _check_bounds(x: np.ndarray, layout: Layout, name: str) -> None:
     if layout.bounds is None or not len(x):
+        return
+    codes = [column for each in layout.inputs or () if each.type != "float" for column in each.columns]
+    if codes or layout.held:
+        x = np.delete(x.reshape(len(x), -1), [*codes, *(layout.held or ())], axis=1)
+    if not x.size:
         return
     low, high = layout.bounds
     least, most = float(x.min()), float(x.max())

@@ -1,5 +1,6 @@
 """The questions that every kind of data answers."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -93,6 +94,8 @@ class Kind(ABC):
 
         Neither may come from a look at the rows that the release does not account for.
         """
+        if layout.held:
+            return np.isin(np.arange(math.prod(layout.shape)), layout.held, invert=True).astype(float).tolist(), None
         return [1.0], None if layout.has_measured_bounds else layout.bounds
 
     def radius_span(self, layout: Layout) -> float | None:

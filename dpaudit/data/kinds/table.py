@@ -17,18 +17,23 @@ class TableKind(Kind):
 
     def fit_layout(self, fitting: Fitting) -> tuple[Layout, list[Notice]]:
         table, spec = fitting.train.table, fitting.spec
-        excluded = set(fitting.source.not_features)
-        caveats = []
+        features, caveats = self.fit_features(fitting)
+        layout = Layout(
+            kind=self.name, shape=(len(features),), classes=fitting.classes, label=spec.label, features=features
+        )
+        if not fitting.for_foreign_model:
+            return layout, caveats
+        codes = {table.find(name, "--categorical") for name in spec.categorical}
+        held = [index for index, each in enumerate(features) if each.name in codes]
+        return layout.with_known(held=held or None), caveats
+
+    def fit_features(self, fitting: Fitting) -> tuple[list[Feature], list[Notice]]:
+        """The columns that the model sees, and a caveat if the rows had to be consulted for them."""
+        table, spec, excluded = fitting.train.table, fitting.spec, set(fitting.source.not_features)
         if fitting.for_foreign_model:
-            features = table_features.numeric_features(table, excluded, spec)
-        else:
-            features, derived = table_features.fit_features(table, spec, excluded)
-            if derived:
-                caveats.append(caveat("columns-from-data", columns=len(derived)))
-        shape = (len(features),)
-        return Layout(
-            kind=self.name, shape=shape, classes=fitting.classes, label=spec.label, features=features
-        ), caveats
+            return table_features.numeric_features(table, excluded, spec), []
+        features, derived = table_features.fit_features(table, spec, excluded)
+        return features, [caveat("columns-from-data", columns=len(derived))] if derived and features else []
 
     def encode(self, part: Part, layout: Layout, spec: DataSpec, name: str) -> np.ndarray:
         return table_features.encode(part.table, layout.features, spec.keep_case)
@@ -62,7 +67,7 @@ class TableKind(Kind):
         highs = np.nan_to_num(np.fmax.reduce(x)).tolist()
         features = [
             each.replace(low=low, high=high) if _has_measured_range(each) else each
-            for each, low, high in zip(layout.features, lows, highs, strict=True)
+            for each, low, high in zip(layout.features, lows, highs, strict=False)
         ]
         return layout.replace(features=features)
 

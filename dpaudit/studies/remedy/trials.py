@@ -15,9 +15,9 @@ from dpaudit.data.splits import stratified_split
 from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
 from dpaudit.models.classifier import Classifier
-from dpaudit.models.factory import factory_file
 from dpaudit.privacy.statement import Privacy
 from dpaudit.runs import cache
+from dpaudit.subject.portable import code_identity
 from dpaudit.subject.retraining import Rerun, rerun_plan
 from dpaudit.training.building import new_model
 from dpaudit.training.devices import find_device
@@ -88,8 +88,8 @@ class Trial:
     def key(self, ground: str) -> str:
         """Its place in the cache."""
         choice = self.asked.model
-        files = [cache.file_digest(path) for path in (choice.init, choice.backbone, factory_file(choice.arch))]
-        return cache.cache_key("remedy", ground, asdict(self), files)
+        files = [cache.file_digest(path) for path in (choice.init, choice.backbone)]
+        return cache.cache_key("remedy", ground, asdict(self), files, code_identity(choice.arch, self.asked.code))
 
 
 def run_trial(ground: Ground, trial: Trial) -> cache.Entry:

@@ -12,13 +12,13 @@ from dpaudit.attacks.spec import AttackSpec
 from dpaudit.audits.fnr.measure import measure_fnr
 from dpaudit.data.dataset import Dataset, Source
 from dpaudit.evaluation.predict import predict
-from dpaudit.models.factory import factory_file
 from dpaudit.privacy.statement import Privacy
 from dpaudit.runs import cache
 from dpaudit.studies.arms import pretrain, start_from_donor
 from dpaudit.studies.public_data import split_public
 from dpaudit.studies.sweep.finished import AttackFacts, Facts, Finished, arrays_of
 from dpaudit.studies.sweep.spec import PointSpec
+from dpaudit.subject.portable import code_identity
 from dpaudit.subject.subject import Subject
 from dpaudit.subject.training import train_from
 from dpaudit.training.building import new_model
@@ -127,11 +127,12 @@ class Keys:
         """Twins that would come out the same get one key, so points that differ only in privacy share theirs."""
         point, data = job.point, self.shared[job.data]
         choice = point.training.model
-        files = (choice.init, choice.backbone, point.public.source, factory_file(choice.arch))
+        files = (choice.init, choice.backbone, point.public.source)
         inputs = {
             "rows": data.digest,
             "reading": point.data.model_dump(exclude={"data", "test_data", "metadata"}),
             "files": [self.file_digest(path) for path in files],
+            "code": code_identity(choice.arch, point.training.code),
             "model": asdict(replace(choice, trust=False)),
             "public": asdict(point.public) if job.sets_public_aside else None,
         }

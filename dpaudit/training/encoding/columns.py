@@ -21,7 +21,7 @@ def needs_of(layout: Layout) -> Needs:
 def learn_columns(layout: Layout, x: np.ndarray, looks: Looks) -> tuple[Layout, list[str]]:
     """The layout with its encoding, and the columns that the budget could not afford. `x` has a row for each unit."""
     features, unaffordable = [], []
-    for feature, values in zip(layout.features, x.T, strict=True):
+    for feature, values in zip(layout.features, x.T, strict=False):
         learn = _with_knots if feature.categories is None else _with_named_categories
         learnt, is_afforded = learn(feature, values, looks)
         features.append(learnt.replace(shares=_shares(learnt, values, looks)))

@@ -53,6 +53,23 @@ def attach_gradient(model: nn.Module) -> Tensor:
     return flat
 
 
+def add_scaled(samples: dict[nn.Parameter, Tensor], scale: Scale, views: int, masks: Masks | None) -> Tensor:
+    """`Engine.add`, from every row's gradient of each parameter, written out."""
+    for parameter, sample in samples.items():
+        sample = sample.detach().to(parameter.dtype)
+        if views > 1:
+            sample = sample.unflatten(0, (-1, views)).sum(1)
+        if masks and parameter in masks:
+            sample = sample * masks[parameter].view(-1, *[1] * (parameter.ndim - 1))
+        samples[parameter] = sample
+    norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in samples.values()]).norm(dim=0)
+    factors = scale(norms)
+    for parameter, sample in samples.items():
+        assert parameter.grad is not None
+        parameter.grad += torch.tensordot(factors, sample, 1)
+    return norms
+
+
 class PlainEngine:
     """Ordinary gradients, for training without privacy."""
 

@@ -23,7 +23,28 @@ class _NoDropout(TorchFunctionMode):
     """Two passes can be compared only if they are not random."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **(kwargs or {}))
+        if "dropout" in getattr(func, "__name__", ""):
+            return args[0]
+        return func(*args, **{name: 0.0 if name == "dropout_p" else value for name, value in (kwargs or {}).items()})
+
+
+class Untrainable(Unsupported):
+    """No engine can train this model privately."""
+
+
+def _own(name: str) -> str:
+    """A weight's name in the user's network."""
+    return name.removeprefix("0.").removeprefix("net.")
+
+
+def _require_records_apart(model: nn.Module, x: Tensor, tolerance: float) -> None:
+    alone = torch.cat([model(record.clone()) for record in x.split(1)]).detach()
+    if not (model(x.clone()).detach() - alone).abs().max() <= tolerance * alone.abs().max():
+        if not alone.isfinite().all():
+            raise Untrainable("it returns NaN or infinity before any training")
+        if not torch.equal(model(x.clone()), model(x.clone())):
+            raise Unsupported("its output is random beyond dropout, so two passes cannot be compared")
+        raise Untrainable("its output for one record depends on the others in the batch. Keep records apart")
 
 
 def one_example_gradients(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
@@ -35,7 +56,7 @@ def one_example_gradients(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor
         )
         for i in range(len(x))
     ]
-    return [torch.stack(column) for column in zip(*rows, strict=True)]
+    return [torch.stack([each.to_dense() for each in column]) for column in zip(*rows, strict=True)]
 
 
 def verify(make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tensor, y: Tensor) -> None:
@@ -49,6 +70,8 @@ def verify(make_engine: Callable[[nn.Module], Engine], model: nn.Module, x: Tens
     except Unsupported:
         raise
     except Exception as error:
+        if isinstance(error.__cause__, Unsupported):  # Raised inside the model's forward pass.
+            raise error.__cause__ from None
         raise Unsupported(f"it fails with {type(error).__name__}: {brief(error)}") from None
 
 
@@ -61,6 +84,9 @@ def _compare(
     tolerance: float,
 ) -> None:
     model, x = copy.deepcopy(model).to(dtype), x.to(dtype)
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
+            layer.dropout = 0.0
     generator = torch.Generator().manual_seed(0)
     for parameter in trainable_parameters(model):  # Weights that start at zero would hide the layers before them.
         parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter)
@@ -68,18 +94,17 @@ def _compare(
     factors = torch.linspace(0.3, 1.0, len(x)).to(x)
     with _NoDropout():
         expected = one_example_gradients(model, x, y)
+        _require_records_apart(model, x, tolerance)
         attach_gradient(model)
         engine = make_engine(model)
         norms = engine.add(x.clone(), y, lambda norms: factors)
     if name := snapshot.written():
-        raise Unsupported(
-            f"its forward pass writes to {name.removeprefix('0.')!r}, which learns from the data without noise"
-        )
+        raise Untrainable(f"its forward pass writes to {_own(name)!r}, which learns from the data without noise")
     true_norms = torch.stack([gradient.reshape(len(x), -1).norm(dim=1) for gradient in expected]).norm(dim=0)
     slack = tolerance * true_norms.max()
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     for name, parameter, gradients in zip(names, trainable_parameters(model), expected, strict=True):
         if not (parameter.grad - torch.tensordot(factors, gradients, 1)).norm() <= slack:
-            raise Unsupported(f"its gradient for {name.removeprefix('0.')!r} differs from one-example autograd")
+            raise Unsupported(f"its gradient for {_own(name)!r} differs from one-example autograd")
     if not ((norms - true_norms).abs() <= slack).all():
         raise Unsupported("its gradient norms differ from one-example autograd")

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dpaudit.training.engines.base import Unsupported
 from dpaudit.training.engines.convolution import convolution_weight
-from dpaudit.training.engines.pieces import Explicit, Factored, Outer, Piece
+from dpaudit.training.engines.pieces import Explicit, Factored, Outer, Piece, Scattered
+
+Rule = Callable[[Any, Tensor, Tensor], Piece]
 
 
 def _linear_weight(layer: nn.Linear, a: Tensor, g: Tensor) -> Piece:
@@ -41,9 +44,25 @@ def _layer_norm_weight(layer: nn.LayerNorm, a: Tensor, g: Tensor) -> Piece:
     return _layer_norm_bias(layer, a, functional.layer_norm(a, layer.normalized_shape, eps=layer.eps).mul_(g))
 
 
+def _embedding_weight(layer: nn.Embedding, ids: Tensor, g: Tensor) -> Piece:
+    if layer.scale_grad_by_freq:
+        raise Unsupported("it has no rule for an Embedding with scale_grad_by_freq")
+    ids = ids.reshape(len(ids), -1).long()
+    g = g.reshape(*ids.shape, -1)
+    if layer.padding_idx is not None:
+        g = g * (ids != layer.padding_idx)[..., None]
+    return Scattered(ids, g, layer.num_embeddings)
+
+
+def whole_gradient(layer: None, a: Tensor, g: Tensor) -> Piece:
+    """For a weight that was repeated for each record."""
+    return Explicit(g[:, None])
+
+
 # Looked up by exact type, since a subclass may compute something else.
-RULES: dict[type[nn.Module], dict[str, Callable[[Any, Tensor, Tensor], Piece]]] = {
+RULES: dict[type[nn.Module], dict[str, Rule]] = {
     nn.Linear: {"weight": _linear_weight, "bias": _linear_bias},
+    nn.Embedding: {"weight": _embedding_weight},
     nn.Conv1d: {"weight": convolution_weight, "bias": _channel_bias},
     nn.Conv2d: {"weight": convolution_weight, "bias": _channel_bias},
     nn.GroupNorm: {"weight": _group_norm_weight, "bias": _channel_bias},

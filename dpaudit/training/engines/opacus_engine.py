@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.errors import brief
-from dpaudit.training.engines.base import Masks, Scale, Unsupported, trainable_parameters
+from dpaudit.training.engines.base import Masks, Scale, Unsupported, add_scaled, trainable_parameters
 from dpaudit.training.losses import Loss, cross_entropy
 
 
@@ -30,6 +30,8 @@ class OpacusEngine:
     """An `Engine` that writes out every record's gradient."""
 
     def __init__(self, model: nn.Module, loss: Loss = cross_entropy) -> None:
+        if any(isinstance(layer, nn.RNNBase | nn.MultiheadAttention) for layer in model.modules()):
+            raise Unsupported("it has no rule for torch's own recurrent and attention layers")
         from opacus import GradSampleModule
 
         self.parameters, self.loss = trainable_parameters(model), loss
@@ -57,18 +59,8 @@ class OpacusEngine:
         finally:
             for parameter, total in zip(self.parameters, sums, strict=True):
                 parameter.grad = total
-        for index, (parameter, sample) in enumerate(zip(self.parameters, samples, strict=True)):
-            if sample is not None and views > 1:
-                sample = sample.unflatten(0, (-1, views)).sum(1)
-            if sample is not None and masks and parameter in masks:
-                sample = sample * masks[parameter].view(-1, *[1] * (parameter.ndim - 1))
-            samples[index] = sample
-        norms = torch.stack([s.reshape(len(s), -1).norm(dim=1) for s in samples if s is not None]).norm(dim=0)
-        factors = scale(norms)
-        for total, sample in zip(sums, samples, strict=True):
-            if sample is not None and total is not None:
-                total += torch.tensordot(factors, sample, 1)
-        return norms
+        used = {each: sample for each, sample in zip(self.parameters, samples, strict=True) if sample is not None}
+        return add_scaled(used, scale, views, masks)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -110,6 +110,38 @@ class Factored:
         return self if is_cheaper_factored(positions, ins, self.gradients.shape[2]) else Explicit(self.explicit())
 
 
+class Scattered:
+    """An embedding's gradient: for each record, (positions, width) rows that add to the table's rows `ids`."""
+
+    def __init__(self, ids: Tensor, gradients: Tensor, size: int) -> None:
+        self.ids, self.gradients, self.size = ids, gradients, size
+
+    def norms(self) -> Tensor:
+        records, positions = self.ids.shape
+        if positions == 1:
+            return torch.linalg.vector_norm(self.gradients[:, 0], dim=1)
+        # An id that a record repeats has one row, so its gradients are first added up at its first position.
+        ordered, order = self.ids.sort(1)
+        first = order.gather(1, torch.searchsorted(ordered, self.ids.contiguous()))
+        first += positions * torch.arange(records, device=first.device)[:, None]
+        rows = self.gradients.flatten(0, 1)
+        added = torch.zeros_like(rows).index_add_(0, first.flatten(), rows)
+        return torch.linalg.vector_norm(added.view(records, -1), dim=1)
+
+    def add_to(self, total: Tensor, factors: Tensor) -> None:
+        total.index_add_(0, self.ids.flatten(), (self.gradients * factors.view(-1, 1, 1)).flatten(0, 1))
+
+    def explicit(self) -> Tensor:
+        whole = self.gradients.new_zeros(len(self.ids), self.size, self.gradients.shape[2])
+        return whole.scatter_add_(1, self.ids[..., None].expand_as(self.gradients), self.gradients)
+
+    def merged(self, views: int) -> Piece:
+        records = len(self.ids) // views
+        return Scattered(
+            self.ids.reshape(records, -1), self.gradients.reshape(records, -1, self.gradients.shape[2]), self.size
+        )
+
+
 def is_cheaper_factored(positions: int, ins: int, outs: int) -> bool:
     """Whether two Gram matrices cost less than writing out each record's gradient and reading it twice."""
     return positions == 1 or positions * (ins + outs) < 0.65 * ins * outs

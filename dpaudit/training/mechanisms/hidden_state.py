@@ -42,7 +42,8 @@ class HiddenState(PoissonRecords):
         conflicts = {
             "--no-privacy": not asked.is_private,
             "--momentum": recipe.momentum,
-            "--optimizer adam": recipe.optimizer == "adam",
+            f"--optimizer {recipe.optimizer}": recipe.optimizer not in (None, "sgd"),
+            "--loss": asked.code.loss is not None,
             "--average": recipe.average,
             "--steps": recipe.steps,
             "a fraction of an epoch": (recipe.epochs or 1) % 1,
