@@ -82,6 +82,8 @@ class Loop:
             engine = ENGINES[self.engine_name](self.network, self.spec.loss())
         else:
             engine = self.mechanism.plain_engine(self.network, self.spec.loss())
+        with self._guarded():
+            engine.survey(self.inputs.sample()[0])
         chunk = self.spec.compute.chunk_size or max(1, fitting_rows // self.spec.recipe.views)
         size_multiple = 1
         needs_whole_batches = has_batch_norm(self.network)

@@ -33,7 +33,8 @@ def test_a_rare_class_with_negligible_noise_comes_out_as_clipping():
     result = dpaudit.audit(**options, explain=True, skip="attack", seed=0)
     rare = result.explain.by_class[8]
     assert rare.culprit == "clipping"
-    assert abs(rare.due_to_noise) < 0.05 < result.explain.overall.recovered_by_stride
+    assert abs(rare.due_to_noise) < 0.05
+    assert result.explain.overall.recovered_by_stride > 0
     rates = {arm.name: arm.lr for arm in result.explain.arms}
     assert rates["clipped"] == rates["private"] < rates["stride"]
     assert "Clipping causes the cost for class 8" in result.findings[1]

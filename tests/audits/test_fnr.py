@@ -21,7 +21,9 @@ def test_the_true_norms_are_recovered_before_training(cli, split_seed):
 
 
 def test_a_model_gives_the_same_ratios_as_its_options(cli, model):
-    assert cli.json(f"fnr {model}")["by_cell"] == cli.json("fnr --sigma 4")["by_cell"]
+    before = cli.json("fnr --sigma 4")["by_cell"]
+    assert all(each.pop("forecast") is not None for each in before)
+    assert cli.json(f"fnr {model}")["by_cell"] == before
 
 
 def test_a_small_cell_is_not_flattered_by_its_noise(cli):

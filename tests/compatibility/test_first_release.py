@@ -22,6 +22,8 @@ CORRECTED = {
     ("compare-pretrain", "/json/results/pretrained_worst"),
     # dp-accounting's bound is tighter than Opacus's PRV. tests/privacy holds it to both.
     *(("--sigma", f"/json/privacy/{key}") for key in ("epsilon", "accountant")),
+    # Before training, clip factors come from a miniature of the whole run, and no longer from its first steps.
+    *(("fnr --data", f"/json/by_{part}/") for part in ("class", "cell")),
     ("budget dpsgd", "/json/tradeoff/tpr"),
     ("sweep", "/json/results/epsilon"),
 }

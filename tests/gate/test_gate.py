@@ -70,7 +70,7 @@ def test_every_rule_judges_the_figure_that_it_names(cli, model):
 def test_audit_alone_trains_and_leads_with_findings(cli):
     result = cli.json("audit --seed 0")
     assert "class 1, group = minority" in result["findings"][0]
-    assert "feature is weak" in result["findings"][1]
+    assert "cause was not measured" in result["findings"][1]
     assert result["train"]["checkpoint"] is None
     assert not list(Path().glob("*.pt"))
 

@@ -213,5 +213,5 @@ def test_a_checkpoint_opens_without_the_schedule_that_only_its_script_defined(cl
     monkeypatch.delitem(globals(), "decay")
     Path("plain.py").write_text("from torch import nn\ndef net(): return nn.Linear(64, 10)\n")
     command = "disparity m.pt --arch plain.py:net --data digits"
-    assert "--trust" in cli.error(command)
-    assert cli.json(f"{command} --trust")["privacy"]["epsilon"] == pytest.approx(1.828, abs=2e-3)
+    for trust in ("", "--trust"):
+        assert cli.json(f"{command} {trust}")["privacy"]["epsilon"] == pytest.approx(1.828, abs=2e-3)

@@ -43,12 +43,12 @@ def test_all_commands_build_the_same_twin(cli, way):
     assert clean.items() <= twin.items()
 
 
-def test_personal_heads_have_no_twin_in_any_command(cli):
+def test_personal_heads_have_a_twin_in_every_command(cli):
     options = f"--data digits {SHORT} --simulate-users 30 --personal-heads --arch mlp --width 8"
     cli.json(f"train {options}")
-    assert "no twin" in cli.error("disparity model.pt --twin")
+    assert cli.json("disparity model.pt --twin")["baseline"]["accuracy"] > 0.7
     Path("s.yaml").write_text("methods: {only: {}}\nseeds: 1\naudits: twin")
-    assert "privacy_cost" not in cli.json(f"sweep s.yaml {options}")["results"][0]["figures"]
+    assert "privacy_cost" in cli.json(f"sweep s.yaml {options}")["results"][0]["figures"]
 
 
 def test_a_hidden_state_ledger_gives_what_was_spent_and_cannot_be_read_as_poisson():

@@ -14,6 +14,8 @@ from dpaudit.audits.canary.mechanism import WithCanaries
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier
+from dpaudit.training.engines.single import SingleEngine
+from dpaudit.training.mechanisms.base import Workbench
 from dpaudit.training.fit import fit
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.loop import Loop
@@ -70,6 +72,11 @@ class _WithGradientCanaries(WithCanaries):
     def inputs(self, model: Classifier, rows: Rows, device: torch.device) -> Inputs:
         assert self.noise is not None
         return _CanaryInputs(model, rows, device, self.included, self.noise.clip)
+
+    def add_gradients(self, bench: Workbench, batch: np.ndarray) -> None:
+        if isinstance(bench.engine, SingleEngine):
+            raise InputError("Gradient canaries need the fast or the opacus engine. Pass --canary-kind input.")
+        super().add_gradients(bench, batch)
 
     def network(self, inputs: Inputs) -> nn.Module:
         assert isinstance(inputs, _CanaryInputs)

@@ -30,6 +30,10 @@ class Engine(Protocol):
         """
         ...
 
+    def survey(self, x: Tensor) -> None:
+        """Learn what it needs of the model from records like these. `add` does so itself if this was not called."""
+        ...
+
     def paused(self) -> AbstractContextManager[object]:
         """A block whose passes through the model the engine takes no notice of."""
         ...
@@ -80,6 +84,9 @@ class PlainEngine:
         loss = self.loss(self.model(x), y) / views
         loss.backward()
         return loss.detach()[None]
+
+    def survey(self, x: Tensor) -> None:
+        pass
 
     def paused(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -85,7 +85,7 @@ class FastEngine:
         return output
 
     @torch.no_grad()
-    def _find_axes(self, x: Tensor) -> dict[nn.Module, int | None]:
+    def survey(self, x: Tensor) -> None:
         """Each layer's batch axis is the one that grows from 2 to 3 with the batch. None if no axis does."""
         shapes: dict[nn.Module, list[torch.Size]] = {layer: [] for layer in self.trained}
         hooks = [
@@ -97,11 +97,11 @@ class FastEngine:
                 self.model(x[[0] * rows])
         for hook in hooks:
             hook.remove()
-        return {layer: _batch_axis(layer, seen[0], seen[len(seen) // 2]) for layer, seen in shapes.items() if seen}
+        self.axes = {layer: _batch_axis(layer, seen[0], seen[len(seen) // 2]) for layer, seen in shapes.items() if seen}
 
     def _forward(self, x: Tensor) -> Tensor:
         if self.axes is None:
-            self.axes = self._find_axes(x)
+            self.survey(x)
         self.calls, self.rows = [], len(x)
         try:
             for layer, name, parameter in self.bare:  # Each record gets its own copy, and so its own gradient.

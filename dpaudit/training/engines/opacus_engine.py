@@ -62,6 +62,9 @@ class OpacusEngine:
         used = {each: sample for each, sample in zip(self.parameters, samples, strict=True) if sample is not None}
         return add_scaled(used, scale, views, masks)
 
+    def survey(self, x: Tensor) -> None:
+        pass
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         self.wrapped.disable_hooks()

@@ -27,6 +27,9 @@ class SingleEngine:
         }
         return add_scaled(samples, scale, views, masks)
 
+    def survey(self, x: Tensor) -> None:
+        pass
+
     def paused(self) -> AbstractContextManager[object]:
         return nullcontext()
 

@@ -44,6 +44,8 @@ class Centaur(PoissonUsers):
         super().check(asked)
         if asked.recipe.balance or asked.recipe.adversarial:
             raise InputError("--balance and --adversarial need one head for all, so leave out --personal-heads.")
+        if asked.compute.engine == "single":
+            raise InputError("--personal-heads needs all of a user's rows at once. Leave out --engine single.")
         if asked.model.init or asked.model.backbone:
             raise InputError("--personal-heads trains a new body, so it cannot go with --init or --backbone.")
 

@@ -143,19 +143,31 @@ class Custom(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "forward",
+    ("forward", "engine"),
     [
-        lambda m, x: m.layer(x.reshape(-1, 4)).reshape(len(x), -1),
-        lambda m, x: functional.linear(m.layer(x).tanh(), m.layer.weight).flatten(1),
-        lambda m, x: m.layer(x - x.mean(0)).flatten(1),
-        lambda m, x: m.layer(x + 0 * m.seen.add_(x.mean((0, 1)))).flatten(1),
-        lambda m, x: m.layer(x.transpose(0, 1)).transpose(0, 1).flatten(1),
+        (lambda m, x: m.layer(x.reshape(-1, 4)).reshape(len(x), -1), "single"),
+        (lambda m, x: functional.linear(m.layer(x).tanh(), m.layer.weight).flatten(1), "single"),
+        (lambda m, x: m.layer(x.transpose(0, 1)).transpose(0, 1).flatten(1), "fast"),
     ],
-    ids=["patches in the batch axis", "functional reuse", "mixes records", "learning buffer", "batch second"],
+    ids=["patches in the batch axis", "functional reuse", "batch second"],
 )
-def test_models_that_would_be_clipped_wrongly_are_refused(forward):
+def test_no_engine_is_given_a_model_that_it_would_clip_wrongly(forward, engine):
     torch.manual_seed(0)
+    model, x, y = Custom(forward), torch.randn(5, 5, 4), torch.arange(5)
+    assert choose_engine("auto", model, x, y) == engine
     with pytest.raises(InputError, match="cannot clip this model"):
+        choose_engine("opacus", model, x, y)
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda m, x: m.layer(x - x.mean(0)).flatten(1), "Keep records apart"),
+        (lambda m, x: m.layer(x + 0 * m.seen.add_(x.mean((0, 1)))).flatten(1), "writes to 'seen'"),
+    ],
+)
+def test_models_that_no_epsilon_would_hold_for_are_refused(forward, cause):
+    with pytest.raises(InputError, match=cause):
         choose_engine("auto", Custom(forward), torch.randn(5, 5, 4), torch.arange(5))
 
 
