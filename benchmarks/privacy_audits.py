@@ -8,6 +8,7 @@ python benchmarks/privacy_audits.py canary
 import argparse
 import math
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from dpaudit.evaluation.roc import separation
 from dpaudit.models.personal import PersonalHeads, fit_heads
 from dpaudit.privacy.accounting import solve_noise
 from dpaudit.privacy.gaussian import gaussian_epsilon
+from dpaudit.training.mechanisms import Mechanism
 
 
 def membership(data):
@@ -72,9 +74,19 @@ def exposure(data, records=2000, models=48):
 
 
 def canary(data):
-    for epsilon in (1, 4, 8):
-        bounds = [dpaudit.canary(epsilon=epsilon, seed=seed).epsilon_lower_bound for seed in range(5)]
-        print(f"claimed {epsilon}: lower bounds {np.round(bounds, 2).tolist()}, mean {np.mean(bounds):.2f}", flush=True)
+    """Ten runs of each claim, as it is and with half of the noise that it accounts for."""
+    honest = Mechanism.add_noise
+
+    def halved(self, *arguments):
+        honest(replace(self, noise=self.noise.replace(multiplier=self.noise.multiplier / 2)), *arguments)
+
+    for name, Mechanism.add_noise in (("honest", honest), ("half the noise", halved)):
+        for epsilon in (1, 4, 8):
+            results = [dpaudit.canary(epsilon=epsilon, seed=seed) for seed in range(10)]
+            bounds = np.mean([[each.epsilon_lower_bound, each.mu_lower_bound] for each in results], 0)
+            refuted = sum(each.verdict == "refuted" for each in results)
+            by_epsilon = sum(each.epsilon_lower_bound > epsilon for each in results)
+            print(f"{name}, ε {epsilon}: {refuted} refuted ({by_epsilon} by ε); ε, μ ≥ {bounds.round(2)}", flush=True)
 
 
 def _best(name, candidates, run):
@@ -101,28 +113,38 @@ def hidden_state(data):
         _best(f"ε {epsilon}, composition", recipes, run)
 
 
-def users(data):
-    base = {"data": data, "simulate_users": 1000, "classes_per_user": 2, "epsilon": 1, "arch": "mlp", "width": 32}
-    base |= {"steps": 50, "batch_size": 300}
-    dataset = load_dataset(build_settings(base))
-
-    def report(name, correct):
-        by_user = np.sort([correct[rows].mean() for rows in dataset.test.users.members() if len(rows)])
-        print(f"{name}: {correct.mean():.2%}, worst decile {by_user[: len(by_user) // 10].mean():.2%}", flush=True)
-
-    for name, personal in (("one shared private model", False), ("CENTAUR", True)):
-        for seed in range(3):
-            trained = train(dataset, build_settings(base | {"personal_heads": personal, "seed": seed}))
-            report(f"{name}, seed {seed}", trained.subject.examples.correct)
+def _alone(dataset):
+    """Each user's own linear model on the pixels."""
     correct = np.zeros(len(dataset.test), bool)
     for own, tested in zip(dataset.train.users.members(), dataset.test.users.members(), strict=True):
-        x, unseen = (
-            torch.tensor(rows.x[index]).flatten(1)[None] / 255
-            for rows, index in ((dataset.train, own), (dataset.test, tested))
+        if len(own) and len(tested):
+            x, unseen = (
+                torch.tensor(rows.x[index]).flatten(1)[None] / 255
+                for rows, index in ((dataset.train, own), (dataset.test, tested))
+            )
+            head = fit_heads(x, torch.tensor(dataset.train.y[own])[None], 10)
+            correct[tested] = PersonalHeads.apply_to(unseen, head)[0].argmax(1).numpy() == dataset.test.y[tested]
+    return correct
+
+
+def users(data):
+    """CENTAUR with its defaults, from many rows a user to few."""
+    for count, classes, epsilon in ((1000, 2, 1), (6000, 2, 1), (6000, 5, 1), (6000, 5, 8)):
+        base = {"data": data, "simulate_users": count, "classes_per_user": classes, "epsilon": epsilon}
+        base |= {"arch": "mlp", "seed": 0, "personal_heads": True}
+        dataset = load_dataset(build_settings(base))
+        arms = {
+            "one shared model": {"personal_heads": False, "width": 32, "steps": 60},
+            "CENTAUR": {},
+            "one local step": {"local_steps": 1},
+        }
+        found = {
+            name: train(dataset, build_settings(base | arm)).subject.examples.correct for name, arm in arms.items()
+        }
+        figures = ", ".join(
+            f"{name} {correct.mean():.1%}" for name, correct in (found | {"alone": _alone(dataset)}).items()
         )
-        head = fit_heads(x, torch.tensor(dataset.train.y[own])[None], 10)
-        correct[tested] = PersonalHeads.apply_to(unseen, head)[0].argmax(1).numpy() == dataset.test.y[tested]
-    report("each user alone, with a linear model on the pixels", correct)
+        print(f"{len(dataset.train) // count} rows and {classes} classes a user, ε {epsilon}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from dpaudit.budgets.result import BudgetResult
 from dpaudit.studies.pretrain.result import PretrainResult
 from dpaudit.studies.remedy.result import RemedyResult
 from dpaudit.studies.sweep.result import SweepResult
+from dpaudit.verification.result import VerifyResult
 
 _Text: TypeAlias = str | int | PathLike[str]
 _Number: TypeAlias = float | str  # Such as "8/255" or "5%".
@@ -45,6 +46,7 @@ __all__ = [
     "remedy",
     "sweep",
     "train",
+    "verify",
     "write_report",
 ]
 
@@ -126,6 +128,7 @@ def train(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -393,6 +396,7 @@ def remedy(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -502,6 +506,7 @@ def fnr(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -684,6 +689,7 @@ def compare_pretrain(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -794,6 +800,7 @@ def audit(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -959,6 +966,7 @@ def sweep(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -1068,6 +1076,27 @@ def membership(
 ) -> MembershipResult:
     """Membership inference, with the test rows `x` and `y` as non-members and `train=(x, y)` as members."""
 
+def verify(
+    script: str | PathLike[str],
+    args: Sequence[str] | None = None,
+    *,
+    config: str | PathLike[str] | None = None,
+    time_limit: _Number | None = None,
+    sigma: _Number | None = None,
+    sample_rate: _Number | None = None,
+    steps: int | None = None,
+    epochs: _Number | None = None,
+    delta: _Number | None = None,
+    clip: _Number | None = None,
+    records: int | None = None,
+    policy: _Text | None = None,
+    max_epsilon: _Number | None = None,
+    json: bool | None = None,
+    report: _Text | Sequence[_Text] | None = None,
+    quiet: bool | None = None,
+) -> VerifyResult:
+    """Measure a script's first steps, as in `assert verify("train.py", ["--lr=1"]).verdict == "pass"`."""
+
 def canary(
     x: Any = None,
     y: Any = None,
@@ -1145,6 +1174,7 @@ def canary(
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
+    local_steps: int | None = None,
     hidden_state: bool | None = None,
     feature_norm: _Number | None = None,
     user: _Text | None = None,
@@ -1228,6 +1258,7 @@ def budget(
     momentum: _Number | None = None,
     width: int | None = None,
     sample_rate: _Number | None = None,
+    sampling: Literal["poisson", "shuffle", "without-replacement"] | None = None,
     records: int | None = None,
     fpr: _Number | Sequence[_Number] | None = None,
     runs: _Number | None = None,

@@ -19,8 +19,8 @@ def call(command: Command, keywords: dict[str, Any]) -> Result:
     """Run a command on the keywords of its function."""
     names = [*(each.name for each in positional_parameters(command)), *python_keywords(command)]
     own = {name: keywords[name] for name in names if keywords.get(name) is not None}
-    options = {name: value for name, value in keywords.items() if name not in names}
-    argument = own.get("kind", own.get("model"))
+    options = {name: value for name, value in keywords.items() if name not in names or name in command.options}
+    argument = own.get("kind", own.get("script", own.get("model")))
     if isinstance(argument, os.PathLike):
         argument = os.fspath(argument)
     objects: dict[str, Any] = {

@@ -11,8 +11,8 @@ from dpaudit.config.described import describe_option
 def positional_parameters(command: Command) -> list[Parameter]:
     """What the command's function begins with."""
     required, optional = [], []
-    if command.argument == "KIND":
-        required.append("kind")
+    if command.argument in ("KIND", "SCRIPT"):
+        required.append(command.argument.lower())
     elif command.argument == "MODEL":
         required.append("model")
     elif command.takes_model:
@@ -20,7 +20,7 @@ def positional_parameters(command: Command) -> list[Parameter]:
     if command.rows:
         optional += ["x", "y"] if command.has_labelled_rows else ["x"]
     else:
-        optional.append("config")
+        optional.append("args" if command.argument == "SCRIPT" else "config")
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in required]
     return parameters + [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in optional]
 
@@ -28,7 +28,7 @@ def positional_parameters(command: Command) -> list[Parameter]:
 def python_keywords(command: Command) -> list[str]:
     """The function's keywords that are not options."""
     if command.rows is None:
-        return []
+        return ["config"] if command.argument == "SCRIPT" else []
     if not command.has_labelled_rows:
         return ["config"]
     other_rows = {"training": ["test"], "test": ["train"], "either": ["train", "test"]}[command.rows]
@@ -50,6 +50,7 @@ def function_of(command: Command) -> Callable[..., Any]:
         return call(command, given | given.pop("keywords", {}))
 
     names = [*python_keywords(command), *(describe_option(name).key for name in command.options)]
+    names = [name for name in names if name not in accepted.parameters]
     shown = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names]
     function.__signature__ = Signature([*positional, *shown])  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = command.name.replace("-", "_")

@@ -29,6 +29,8 @@ _Number: TypeAlias = float | str  # Such as "8/255" or "5%".
 """
 _OWN_TYPES = {
     "kind": "str",
+    "script": "str | PathLike[str]",
+    "args": "Sequence[str]",
     "loss": "Any",
     "optimizer": "Any",
     "model": "Module | str | PathLike[str]",
@@ -56,7 +58,8 @@ def _function(command: Command) -> str:
     lines.append("*")
     lines += [_optional(name, _OWN_TYPES.get(name, "Any")) for name in python_keywords(command)]
     for each in map(describe_option, command.options):
-        lines.append(_optional(each.key, _OWN_TYPES.get(each.key) or _spelt(each.annotation)))
+        if not any(line.startswith(f"{each.key}:") for line in lines):
+            lines.append(_optional(each.key, _OWN_TYPES.get(each.key) or _spelt(each.annotation)))
     parameters = "".join(f"    {line},\n" for line in lines)
     docstring = textwrap.indent(f'"""{cleandoc(command.python_help)}"""', "    ")
     return f"def {command.name.replace('-', '_')}(\n{parameters}) -> {command.result.split(':')[1]}:\n{docstring}\n"

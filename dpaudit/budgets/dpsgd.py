@@ -1,16 +1,21 @@
-"""DP-SGD with Poisson sampling."""
+"""DP-SGD, with Poisson sampling or with shuffled batches."""
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from dpaudit import notices
 from dpaudit.budgets.result import BudgetResult, tradeoff
 from dpaudit.errors import InputError
-from dpaudit.privacy.accounting import calibrate, privacy_curve
+from dpaudit.privacy.accounting import calibrate, privacy_curve, solve_noise
+from dpaudit.privacy.gaussian import gaussian_delta
 from dpaudit.privacy.ledger import ledger_of, spent_by
+from dpaudit.privacy.shuffled_batches import lower_epsilon, upper_epsilon
 from dpaudit.privacy.statement import Privacy, default_delta
 
 NEIGHBOURS = "add or remove one record"
+_ZEROED = "replace one record by one that adds nothing"
 ASSUMPTIONS = [
     "Each record joins each batch independently (Poisson sampling). Shuffled batches are not covered.",
     "Each record's gradient is clipped, and every step's result may be seen.",
@@ -30,6 +35,7 @@ class Spec:
     steps: int | None
     epochs: float | None
     fpr: list[float]
+    sampling: str | None
 
 
 def budget(spec: Spec) -> BudgetResult:
@@ -37,6 +43,10 @@ def budget(spec: Spec) -> BudgetResult:
     if spec.sigma is None and spec.epsilon is None:
         raise InputError("budget dpsgd needs --sigma, or a target --epsilon.")
     rate, steps, delta = schedule_of(spec)
+    if spec.sampling == "shuffle":
+        return _shuffled(spec, rate, steps, delta)
+    if spec.sampling not in (None, "poisson"):
+        raise InputError("budget dpsgd takes --sampling poisson or shuffle.")
     z = spec.sigma or calibrate(spec.epsilon, rate, steps, delta)
     history = ((z, rate, steps),)
     ledger = ledger_of(history)
@@ -58,6 +68,29 @@ def budget(spec: Spec) -> BudgetResult:
         assumptions=ASSUMPTIONS,
         summary=f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, over {steps:,} steps at sample rate {rate:.4g}.",
         tradeoff=tradeoff(privacy_curve(history, delta), spec.fpr),
+    )
+
+
+def _shuffled(spec: Spec, rate: float, steps: int, delta: float) -> BudgetResult:
+    # An epoch that is begun counts in full. One that drops its short last batch is over soonest.
+    batches = math.floor(1 / rate + 1e-9)
+    epochs = math.ceil(spec.epochs or steps / batches)
+    z = spec.sigma or solve_noise(lambda z: upper_epsilon(z, epochs, delta), spec.epsilon or 0, guess=2.0)
+    figures = {"delta": delta, "noise_multiplier": z, "steps": steps, "neighbours": _ZEROED}
+    mu = math.sqrt(epochs) / z
+    pairs = [(each, gaussian_delta(mu, each)) for each in np.linspace(0, upper_epsilon(z, epochs, delta) + 1, 2000)]
+    result = BudgetResult(
+        kind="dpsgd",
+        privacy=Privacy.of(epsilon=upper_epsilon(z, epochs, delta), accountant="gaussian", **figures),
+        neighbours=_ZEROED,
+        assumptions=["Each record is in at most one batch of each epoch.", ASSUMPTIONS[1]],
+        summary=f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, for {epochs:,} shuffled epoch(s).",
+        tradeoff=tradeoff(pairs, spec.fpr),
+        poisson_epsilon=spent_by(ledger_of(((z, rate, steps),)), delta).epsilon,
+    )
+    # The lower bound is that of a whole first epoch.
+    return result.with_known(
+        epsilon_lower_bound=lower_epsilon(z, math.ceil(1 / rate - 1e-9), delta) if steps >= batches else None
     )
 
 

@@ -27,6 +27,7 @@ class Spec:
     batch_size: int | None
     momentum: float | None
     gaussian_start: bool
+    sampling: str | None
 
 
 def budget(spec: Spec) -> BudgetResult:
@@ -35,8 +36,12 @@ def budget(spec: Spec) -> BudgetResult:
     _check(spec, batches)
     epochs, delta = int(spec.epochs), spec.delta or default_delta(spec.records)
 
+    is_fresh = spec.sampling == "without-replacement"
+
     def bounds(z: float, epochs: int = epochs) -> dict[str, Any]:
         descent = hidden_state.Descent(z, batches, epochs, spec.lr, spec.convexity, spec.smoothness)
+        if is_fresh:
+            return hidden_state.fresh_subsets_bounds(descent, (spec.batch_size or spec.records) / spec.records, delta)
         return hidden_state.bounds(descent, delta, spec.gaussian_start)
 
     z = spec.sigma or solve_noise(lambda z: hidden_state.least(bounds(z))[0], spec.epsilon or 0, guess=10.0)
@@ -47,6 +52,8 @@ def budget(spec: Spec) -> BudgetResult:
     by_epoch = [bounds(z, point) for point in points]
     values = {bound: [each[bound] for each in by_epoch] for bound in final if bound not in refused}
     assumptions = list(hidden_state.ASSUMPTIONS)
+    if is_fresh:
+        assumptions[2] = "Each step draws a fresh batch of a fixed size, in secret."
     if "chourasia" in values:
         assumptions.append("The start is drawn from N(0, 2σ²/λ).")
     neighbours = hidden_state.NEIGHBOURS
@@ -71,5 +78,9 @@ def _check(spec: Spec, batches: int) -> None:
         raise InputError(
             "The hidden-state bounds need whole --epochs, each of 1 to 100,000 batches. Check --batch-size."
         )
+    if spec.sampling == "poisson":
+        raise InputError("budget hidden-state takes --sampling shuffle or without-replacement.")
+    if spec.sampling == "without-replacement" and spec.epochs * batches > 10**6:
+        raise InputError("The bound for --sampling without-replacement is computed for at most a million steps.")
     if spec.momentum:
         raise InputError("The hidden-state bounds do not hold with momentum. Leave out --momentum.")

@@ -37,7 +37,11 @@ class BudgetResult(Result):
     summary: str
     tradeoff: list[Attainable] | None = None
     series: list[Series] | None = None
-    compared: dict[str, float] | None = None  # The ε of something else, to set beside this one.
+    # To set beside the ε. None of them is a guarantee for this mechanism.
+    epsilon_lower_bound: float | None = None  # Of shuffled batches: no analysis can give less.
+    poisson_epsilon: float | None = None  # The figure that is wrongly quoted for them.
+    one_run_epsilon: float | None = None  # Of a search.
+    composed_epsilon: float | None = None  # Of its mean number of runs, if all are shown.
     refused: dict[str, str] | None = None
 
 

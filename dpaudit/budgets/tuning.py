@@ -30,6 +30,8 @@ def budget(spec: Spec) -> BudgetResult:
     """The ε of the search, beside that of one run and of a fixed number."""
     if spec.sigma is None and spec.epsilon is None:
         raise InputError("budget tuning needs --sigma, or a target --epsilon.")
+    if spec.sampling not in (None, "poisson"):
+        raise InputError("budget tuning is for Poisson sampling. Leave out --sampling.")
     rate, steps, delta = dpsgd.schedule_of(spec)
 
     def epsilon_at(z: float) -> float:
@@ -45,7 +47,8 @@ def budget(spec: Spec) -> BudgetResult:
         neighbours=dpsgd.NEIGHBOURS,
         assumptions=[*_ASSUMPTIONS, *dpsgd.ASSUMPTIONS],
         summary=f"The best of a {spec.run_distribution} number of runs, {spec.runs:g} on average.",
-        compared={"One run": one, f"{fixed:,} runs, all shown": composed},
+        one_run_epsilon=one,
+        composed_epsilon=composed,
     )
 
 

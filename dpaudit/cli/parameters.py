@@ -15,6 +15,7 @@ _ARGUMENTS = {
     "MODEL": "A model file.",
     "[MODEL]": "A model file.",
     "CONFIG": "A YAML file of options, with what to vary.",
+    "SCRIPT": "A Python script that trains with PyTorch.",
     "KIND": "The kind of mechanism.",
 }
 
@@ -43,6 +44,9 @@ def parameters_of(command: Command) -> list[inspect.Parameter]:
             default, metavar=command.argument.strip("[]"), show_default=False, help=_ARGUMENTS[command.argument]
         )
         parameters.append(_parameter("argument", str | None, info))
+    if command.argument == "SCRIPT":
+        info = typer.Argument(None, metavar="[-- ARGS]", show_default=False, help="The script's own arguments.")
+        parameters.append(_parameter("args", list[str] | None, info))
     for name in dict.fromkeys([*command.common, *command.options]):
         option = describe_option(name)
         if option.metavar is not None:

@@ -32,7 +32,7 @@ class Command:
     panel: str = CORE
     question: str
     example: str
-    argument: Literal["MODEL", "[MODEL]", "CONFIG", "KIND"] | None = None
+    argument: Literal["MODEL", "[MODEL]", "CONFIG", "KIND", "SCRIPT"] | None = None
     options: tuple[str, ...]  # It takes these, and refuses any other.
     common: tuple[str, ...]  # Those that `--help` shows.
     flag_defaults: dict[str, Any] = field(default_factory=dict)  # For the command line alone.

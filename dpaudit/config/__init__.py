@@ -16,7 +16,13 @@ from dpaudit.config.audit_options import (
 from dpaudit.config.data_options import ColumnOptions, DataOptions, SourceOptions, SyntheticOptions, UserOptions
 from dpaudit.config.declaring import Options
 from dpaudit.config.loading import build_settings
-from dpaudit.config.privacy_options import BudgetOptions, CanaryOptions, ExposureOptions, MembershipOptions
+from dpaudit.config.privacy_options import (
+    BudgetOptions,
+    CanaryOptions,
+    ExposureOptions,
+    MembershipOptions,
+    ScriptOptions,
+)
 from dpaudit.config.settings import PANELS, Settings
 from dpaudit.config.training_options import ModelOptions, PrivacyOptions, RecipeOptions, RemedyOptions, SaveOptions
 
@@ -43,6 +49,7 @@ __all__ = [
     "RemedyOptions",
     "RunOptions",
     "SaveOptions",
+    "ScriptOptions",
     "SearchOptions",
     "Settings",
     "SourceOptions",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dpaudit.config.declaring import Options, option
-from dpaudit.config.values import CommaListed, Count, Distinct, Number, OpenShare, Positive, Share
+from dpaudit.config.values import CommaListed, Count, Distinct, Listed, Number, OpenShare, Positive, Share, Text
 
 _LONG_NAMES = {"population": "p", "shadow": "s", "reference": "r", "distillation": "d"}
 
@@ -38,6 +38,15 @@ class CanaryOptions(Options):
     )
 
 
+class ScriptOptions(Options):
+    """Verifying a script"""
+
+    args: Annotated[list[Text], Listed] = option(
+        [], None, "The script's own arguments. On the command line they follow `--`."
+    )
+    time_limit: Annotated[Positive, Field(le=10**6)] = option(300.0, "SECONDS", "How long the script may take in all.")
+
+
 class ExposureOptions(Options):
     """Exposure"""
 
@@ -55,8 +64,9 @@ class ExposureOptions(Options):
 class BudgetOptions(Options):
     """Budget"""
 
-    sample_rate: Annotated[Share, Field(gt=0)] | None = option(
-        None, "Q", "dpsgd: each record's chance of joining a batch."
+    sample_rate: Annotated[Share, Field(gt=0)] | None = option(None, "Q", "Each record's chance of joining a batch.")
+    sampling: Literal["poisson", "shuffle", "without-replacement"] | None = option(
+        None, "HOW", "How batches are drawn. dpsgd: poisson or shuffle. hidden-state: shuffle or without-replacement."
     )
     records: Count | None = option(None, "N", "The number of training records.")
     fpr: Annotated[list[OpenShare], CommaListed, Distinct] = option(

@@ -21,7 +21,13 @@ from dpaudit.config.audit_options import (
 )
 from dpaudit.config.data_options import ColumnOptions, DataOptions, SourceOptions, UserOptions
 from dpaudit.config.declaring import Options
-from dpaudit.config.privacy_options import BudgetOptions, CanaryOptions, ExposureOptions, MembershipOptions
+from dpaudit.config.privacy_options import (
+    BudgetOptions,
+    CanaryOptions,
+    ExposureOptions,
+    MembershipOptions,
+    ScriptOptions,
+)
 from dpaudit.config.training_options import ModelOptions, PrivacyOptions, RecipeOptions, RemedyOptions, SaveOptions
 
 # Options that exclude each other. One given as a flag replaces any of its rivals in the config.
@@ -59,6 +65,7 @@ class Settings(
     SweepOptions,
     MembershipOptions,
     CanaryOptions,
+    ScriptOptions,
     ExposureOptions,
     BudgetOptions,
     ExecutorOptions,

@@ -132,6 +132,9 @@ class RemedyOptions(Options):
     tune: Literal["head", "all"] | None = option(
         None, "head|all", "The layers to fine-tune. By default all for --init, and the head for --backbone."
     )
+    local_steps: Annotated[Count, Field(le=100)] | None = option(
+        None, "N", "For --personal-heads: each user's steps in a round. By default 3, or 1 with --sigma."
+    )
     hidden_state: bool = option(False, "", "Train a regularised logistic model under the hidden-state bounds.")
     feature_norm: Annotated[Positive, Field(le=1e6)] = option(
         1.0, "R", "For --hidden-state: the length that features are scaled to."

@@ -174,6 +174,11 @@ WARNINGS = {
         "state its --sigma, --clip and --lr."
     ),
     "records-sampled": "A random {scored:,} of the {rows:,} training rows were scored. See --max-records.",
+    "script-seeded": "A fixed seed ({where}) gives every run the same noise, which whoever knows it can remove.",
+    "more-noise-than-claimed": (
+        "The noise multiplier is {measured:.3g}, well above the {claimed:.3g} claimed. That costs accuracy, or else "
+        "the probes fell short of the clip norm."
+    ),
     # Studies.
     "attack-not-run": "No attack was run. {reason}",
     "robust-accuracy-too-high": "Some robust accuracies may be too high: {reason}.",

@@ -94,6 +94,29 @@ def chourasia_rdp(run: Descent, order: float) -> float:
     return 8 * order / (rate * run.noise_multiplier**2) * -math.expm1(-rate * run.epochs / 2)
 
 
+def fresh_subsets_rdp(z: float, rate: float, contraction: float, steps: int, orders: np.ndarray) -> np.ndarray:
+    """Rényi DP when each step draws a fresh batch of a fixed size (Ye and Shokri's second scheme)."""
+    if_drawn = math.log(rate) + 2 * orders * (orders - 1) / z**2
+    if_not = math.log1p(-rate) if rate < 1 else -math.inf
+    log_moment = np.zeros(len(orders))
+    for _ in range(steps):
+        log_moment = np.logaddexp(if_drawn + log_moment, if_not + contraction**2 * log_moment)
+    return log_moment / (orders - 1)
+
+
+def fresh_subsets_bounds(run: Descent, rate: float, delta: float) -> dict[str, float | str]:
+    """As `bounds`. The run takes `batches` steps an epoch, each on this share of the records."""
+    check(run)
+    steps = run.epochs * run.batches
+    found: dict[str, float | str] = {
+        "composition": gaussian_epsilon(2 * math.sqrt(steps) / run.noise_multiplier, delta)
+    }
+    if run.lr >= 2 / (run.convexity + run.smoothness):
+        return found | {"ye-shokri": "needs lr < 2/(λ + β)"}
+    rdp = fresh_subsets_rdp(run.noise_multiplier, rate, 1 - run.lr * run.convexity, steps, _ORDERS)
+    return found | {"ye-shokri": rdp_epsilon(rdp, delta, _ORDERS)}
+
+
 def bounds(run: Descent, delta: float, gaussian_start: bool = False) -> dict[str, float | str]:
     """Each bound's ε, or the condition that it lacks."""
     check(run)

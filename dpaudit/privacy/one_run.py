@@ -35,16 +35,18 @@ class Guessed(NamedTuple):
     strategies: int
 
 
-def best_bound(scores: np.ndarray, included: np.ndarray, delta: float, risk: float = 0.05) -> Guessed:
-    """The best of a few fixed ways to guess from the scores, with the risk shared among them (Bonferroni)."""
+def guess(scores: np.ndarray, included: np.ndarray) -> list[tuple[int, int]]:
+    """The guesses and the right ones, for each of a few fixed ways to guess from the scores."""
     m = len(scores)
     ranked = included[np.argsort(-scores, kind="stable")]
     # How many of the highest scores to call in, and of the lowest to call out.
     shares = ((0.02, 0), (0.08, 0), (0.02, 0.02), (0.08, 0.08), (0.25, 0.25), (0.5, 0.5))
-    strategies = {(int(top * m), int(bottom * m)) for top, bottom in shares}
-    found = []
-    for top, bottom in sorted(strategies):
-        right = int(ranked[:top].sum() + (~ranked[m - bottom :]).sum())
-        epsilon = lower_bound(m, top + bottom, right, delta, risk / len(strategies))
-        found.append(Guessed(epsilon, top + bottom, right, len(strategies)))
-    return max(found)
+    strategies = sorted({(int(top * m), int(bottom * m)) for top, bottom in shares})
+    return [(top + bottom, int(ranked[:top].sum() + (~ranked[m - bottom :]).sum())) for top, bottom in strategies]
+
+
+def best_bound(scores: np.ndarray, included: np.ndarray, delta: float, risk: float = 0.05) -> Guessed:
+    """The best of those ways, with the risk shared among them (Bonferroni)."""
+    tallies = guess(scores, included)
+    bounds = [lower_bound(len(scores), *tally, delta, risk / len(tallies)) for tally in tallies]
+    return max(Guessed(bound, *tally, len(tallies)) for bound, tally in zip(bounds, tallies, strict=True))

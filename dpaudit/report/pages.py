@@ -6,7 +6,7 @@ import re
 from dpaudit.report import views
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page
 from dpaudit.report.pictures import render_plots
-from dpaudit.report.views.common import gate_blocks, privacy_blocks, verdict_text
+from dpaudit.report.views.common import privacy_blocks
 from dpaudit.results import Result
 from dpaudit.text import printable
 from dpaudit.version import __version__
@@ -22,9 +22,7 @@ def page_blocks(result: Result) -> list[Block]:
     """A page is read from the top, so the verdict and findings come first."""
     body = on_page(views.body(result))
     lead = 2 if result.command == "audit" else 0  # The findings and their heading.
-    verdict = verdict_text(result)
-    blocks: list[Block] = [verdict] if verdict else []
-    blocks += [*body[:lead], *gate_blocks(result, with_verdict=False)]
+    blocks = [*views.verdict(result), *body[:lead], *views.rules(result)]
     if not views.stands_alone(result):
         blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
     if result.warnings:

@@ -110,6 +110,7 @@ class FitSpec:
         steps = self.recipe.steps + training_steps(self.inherited.spent)
         if self.code.optimizer and lr is None:
             lr = own_learning_rate(self.code.optimizer)
+        lr = lr or self.mechanism.plain_rate()
         plain = {"clipping": "flat", "adapt_rate": 0.0, "freeze": 0.0, "freeze_at": []}
         return self.exactly_prepared(self.mechanism.without_privacy().with_recipe(steps=steps, lr=lr, **plain), seed)
 

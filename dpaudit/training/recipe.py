@@ -27,6 +27,7 @@ class Recipe(Record):
     balance: bool = False
     class_weight: dict[str, float] = Field(default_factory=dict)
     adversarial: float = Field(default=0.0, ge=0)
+    local_steps: int = Field(default=1, ge=1, le=100)
     loss: str | None = None  # The name of the user's own. It is never run from here.
 
     @property

@@ -60,6 +60,7 @@ class RecipeChoice:
     balance: bool = False
     class_weight: dict[str, float] = field(default_factory=dict)
     adversarial: float = 0.0
+    local_steps: int | None = None
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,12 @@ def test_planted_bugs_are_refuted(cli, monkeypatch, bug):
     assert result["epsilon_lower_bound"] > result["privacy"]["epsilon"]
 
 
+def test_half_the_noise_is_refuted_by_the_curve_though_not_by_epsilon(cli, monkeypatch):
+    monkeypatch.setattr(*scaled_noise(lambda mechanism: 0.5))
+    result = cli.json("canary --epsilon 8 --canaries 4000 --seed 0", code=1)
+    assert result["curve_refuted"] and result["epsilon_lower_bound"] < 8
+
+
 def test_the_correct_trainer_is_rarely_accused():
     results = [
         dpaudit.canary(**SMALL, epsilon=1, steps=5, batch_size=100, canaries=500, seed=seed) for seed in range(100)

@@ -15,10 +15,10 @@ from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier
 from dpaudit.training.engines.single import SingleEngine
-from dpaudit.training.mechanisms.base import Workbench
 from dpaudit.training.fit import fit
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.loop import Loop
+from dpaudit.training.mechanisms.base import Workbench
 from dpaudit.training.plan import FitSpec
 
 _LENGTH = 1000  # In clip norms.

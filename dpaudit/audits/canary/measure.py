@@ -12,7 +12,9 @@ from dpaudit.data.dataset import Dataset, Rows, Source
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
-from dpaudit.privacy.one_run import best_bound
+from dpaudit.privacy.accounting import privacy_curve
+from dpaudit.privacy.one_run import best_bound, guess
+from dpaudit.privacy.one_run_curve import curve_of, mu_lower_bound, refutes
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.results import Check
 from dpaudit.subject.subject import Subject
@@ -49,7 +51,10 @@ def audit_with_canaries(source: Source, data: DataSpec, asked: TrainingSpec, spe
         included = rng.random(spec.count or min(1000, len(start.dataset.test))) < 0.5
         scores = _input_canary_scores(plan, start.dataset, included, rng)
     found = best_bound(scores, included, privacy.delta or asked.target.delta or 1e-5, 1 - CONFIDENCE)
+    tallies = guess(scores, included)
+    risk = (1 - CONFIDENCE) / len(tallies)
     result = CanaryResult(
+        mu_lower_bound=max(mu_lower_bound(len(included), *tally, risk) for tally in tallies),
         epsilon_lower_bound=found.epsilon,
         confidence=CONFIDENCE,
         verdict="no claim",
@@ -60,11 +65,15 @@ def audit_with_canaries(source: Source, data: DataSpec, asked: TrainingSpec, spe
         strategies=found.strategies,
         **Subject("trained for this audit", start.model, start.dataset, privacy, asked, plan.recipe).common(),
     )
-    if privacy.epsilon is None:
+    if privacy.epsilon is None or privacy.history is None or privacy.delta is None:
         return result
-    if found.epsilon <= privacy.epsilon:
+    curve = curve_of(privacy_curve(privacy.history, privacy.delta))
+    result = result.replace(curve_refuted=any(refutes(curve, len(included), *tally, risk) for tally in tallies))
+    if found.epsilon <= privacy.epsilon and not result.curve_refuted:
         return result.replace(verdict="not refuted")
     failed = Check(rule="claimed_epsilon", limit=privacy.epsilon, value=found.epsilon, ci=None, verdict="fail")
+    if found.epsilon <= privacy.epsilon:
+        failed = failed.replace(reason="the guesses are better than the accountant's trade-off curve allows")
     return result.replace(verdict="refuted", checks=[failed])
 
 

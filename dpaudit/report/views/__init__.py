@@ -3,8 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
-from dpaudit.report.blocks import Block
-from dpaudit.report.views.common import gate_blocks, privacy_blocks
+from dpaudit.report.blocks import Block, Text
+from dpaudit.report.views.common import VERDICTS, gate_blocks, privacy_blocks
 from dpaudit.results import Result
 
 
@@ -27,7 +27,17 @@ def stands_alone(result: Result) -> bool:
     return getattr(_view(result), "STANDS_ALONE", False)
 
 
+def verdict(result: Result) -> list[Block]:
+    """The verdict on its checks, if it has any, in the view's own words if it has those."""
+    return [Text(getattr(_view(result), "VERDICTS", VERDICTS)[result.gate], result.gate)] if result.gate else []
+
+
+def rules(result: Result) -> list[Block]:
+    """The table of its checks. A view with its own verdicts shows them itself."""
+    return [] if hasattr(_view(result), "VERDICTS") else gate_blocks(result)
+
+
 def terminal_blocks(result: Result) -> list[Block]:
     """A terminal is read from the bottom, so the verdict comes last."""
     privacy = [] if stands_alone(result) else privacy_blocks(result.privacy)
-    return [*body(result), *privacy, *gate_blocks(result)]
+    return [*body(result), *privacy, *rules(result), *verdict(result)]

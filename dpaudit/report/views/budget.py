@@ -7,15 +7,21 @@ from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, rounded_up
 
 TITLE = "Privacy budget"
+_COMPARED = {
+    "epsilon_lower_bound": "No analysis can give less than",
+    "poisson_epsilon": "As if Poisson-sampled, which does not hold",
+    "one_run_epsilon": "One run",
+    "composed_epsilon": "The mean number of runs, all shown",
+}
 
 
 def blocks(result: BudgetResult) -> list[Block]:
     """The figures, and what they assume."""
     found: list[Block] = [Heading(f"Budget: {result.kind}"), Text(result.summary)]
-    if result.compared:
-        found.append(
-            Table(["For comparison", "ε"], [[name, rounded_up(value)] for name, value in result.compared.items()])
-        )
+    if rows := [
+        [name, f"{value:.3g}"] for field, name in _COMPARED.items() if (value := getattr(result, field)) is not None
+    ]:
+        found.append(Table(["For comparison", "ε"], rows))
     for series in result.series or []:
         rows = [
             [f"{point:.4g}", *(rounded_up(values[i]) for values in series.values.values())]

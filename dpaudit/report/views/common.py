@@ -20,7 +20,7 @@ from dpaudit.report.blocks import (
 )
 from dpaudit.results import Check, Result
 
-_VERDICTS = {
+VERDICTS = {
     "pass": "PASS: every rule is met.",
     "fail": "FAIL: at least one rule is broken.",
     "inconclusive": "INCONCLUSIVE: no rule is broken, but at least one could not be decided.",
@@ -60,20 +60,14 @@ def privacy_blocks(privacy: Privacy) -> list[Block]:
     ]
 
 
-def verdict_text(result: Result) -> Text | None:
-    """The gate's verdict, if there were rules."""
-    return Text(_VERDICTS[result.gate], result.gate) if result.gate else None
-
-
 def check_note(check: Check) -> str:
     """What a check is about, and why it was not met."""
     return "; ".join(filter(None, [check.subject, check.reason]))
 
 
-def gate_blocks(result: Result, with_verdict: bool = True) -> list[Block]:
+def gate_blocks(result: Result) -> list[Block]:
     """A row for each rule, with notes on those that did not pass."""
-    verdict = verdict_text(result)
-    if verdict is None:
+    if not result.checks:
         return []
     rows = [
         [
@@ -91,7 +85,7 @@ def gate_blocks(result: Result, with_verdict: bool = True) -> list[Block]:
         if check.verdict != "pass" and check_note(check)
     ]
     table = Table(["Rule", "Verdict", "Limit", "Value", "95% interval"], rows, labels=2)
-    return [Heading("Gate"), table, Bullets(notes[:20], "quiet"), *([verdict] if with_verdict else [])]
+    return [Heading("Gate"), table, Bullets(notes[:20], "quiet")]
 
 
 def by_columns(rows: Sequence[Keyed]) -> dict[str, list]:

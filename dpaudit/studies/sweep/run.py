@@ -16,7 +16,6 @@ from dpaudit.studies.sweep.jobs import Data, Job, Keys, run_job
 from dpaudit.studies.sweep.result import Failure, SweepResult, describe
 from dpaudit.studies.sweep.spec import PointSpec, SweepSpec
 from dpaudit.training.devices import find_device
-from dpaudit.training.mechanisms import MECHANISMS
 
 _TWIN = "twin"
 
@@ -91,7 +90,7 @@ def _plan(point: PointSpec, data: int, spec: SweepSpec, keys: Keys, work: _Work)
     first = Job(point, data, sets_public_aside=any(each.public.shifts for each in spec.points))
     audits = tuple(sorted({"fnr", "attack"}.intersection(spec.audits)))
     jobs = {f"seed {repeat}": replace(first, audits=audits, repeat=repeat) for repeat in range(spec.seeds)}
-    if "twin" in spec.audits and point.training.is_private and not MECHANISMS[point.training.mechanism].has_heads:
+    if "twin" in spec.audits and point.training.is_private:
         jobs[_TWIN] = replace(first, is_twin=True)
     plan = {}
     for name, job in jobs.items():

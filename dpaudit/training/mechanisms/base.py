@@ -107,6 +107,10 @@ class Mechanism(ABC):
         """The steps that make as many passes over each of fewer units."""
         return max(1, round(self.recipe.steps * units / self.units))
 
+    def plain_rate(self) -> float | None:
+        """The learning rate without privacy. None means that it is searched for."""
+        return None
+
     def without_privacy(self) -> "Mechanism":
         """The mechanism of the twin."""
         return replace(self, noise=None)

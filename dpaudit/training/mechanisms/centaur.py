@@ -11,10 +11,16 @@ from dpaudit.errors import InputError
 from dpaudit.models.classifier import ModelSpec
 from dpaudit.models.personal import PersonalHeads, fit_heads
 from dpaudit.notices import Notice, caveat
+from dpaudit.training.engines.base import add_scaled
 from dpaudit.training.inputs import Inputs
-from dpaudit.training.mechanisms.base import Mechanism, Workbench
+from dpaudit.training.mechanisms.base import Workbench
+from dpaudit.training.mechanisms.local_steps import local_gradients
 from dpaudit.training.mechanisms.users import PoissonUsers, padded_chunks, rows_by_user
 from dpaudit.training.spec import TrainingSpec
+
+_LOCAL_STEPS = 3
+_WIDTH = 32  # Of an MLP. Few users cannot teach a wide one through the noise.
+_WEIGHTS_AT_ONCE = 2**22
 
 
 class _WithHeads(nn.Module):
@@ -35,15 +41,15 @@ class _WithHeads(nn.Module):
 
 
 class Centaur(PoissonUsers):
-    """A sampled user first fits their head, and then takes one gradient step on the body."""
+    """A sampled user first fits their head, and then takes a few steps on their own copy of the body."""
 
     has_heads = True
 
     @classmethod
     def check(cls, asked: TrainingSpec) -> None:
         super().check(asked)
-        if asked.recipe.balance or asked.recipe.adversarial:
-            raise InputError("--balance and --adversarial need one head for all, so leave out --personal-heads.")
+        if asked.recipe.balance or asked.recipe.adversarial or asked.recipe.class_weight or asked.code.loss:
+            raise InputError("--personal-heads cannot go with --balance, --adversarial, --class-weight or --loss.")
         if asked.compute.engine == "single":
             raise InputError("--personal-heads needs all of a user's rows at once. Leave out --engine single.")
         if asked.model.init or asked.model.backbone:
@@ -53,18 +59,22 @@ class Centaur(PoissonUsers):
     def adapt_model(cls, model: ModelSpec, asked: TrainingSpec) -> ModelSpec:
         if model.arch not in ("mlp", "cnn", "deep-cnn"):
             raise InputError("--personal-heads needs a body with hidden layers: use --arch mlp, cnn or deep-cnn.")
-        return model.replace(personal=True)
+        return model.replace(
+            personal=True, width=model.width or (_WIDTH if model.arch == "mlp" and not asked.target.sigma else None)
+        )
 
     @classmethod
     def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows) -> Self:
         mechanism = super().scheduled(asked, model, rows)
-        if asked.is_private or mechanism.recipe.lr:
-            return mechanism
-        # The search for a rate needs one loss for the whole model, which personal heads lack.
-        return mechanism.with_recipe(lr=0.3 * (1 - mechanism.recipe.momentum))
+        # A recipe that names its noise keeps the single step that it was written for.
+        usual = 1 if asked.target.sigma else _LOCAL_STEPS
+        mechanism = mechanism.with_recipe(local_steps=asked.recipe.local_steps or usual)
+        return (
+            mechanism if asked.is_private or mechanism.recipe.lr else mechanism.with_recipe(lr=mechanism.plain_rate())
+        )
 
-    def without_privacy(self) -> Mechanism:
-        raise InputError("A model with personal heads has no twin. Train one with --no-privacy, and compare the two.")
+    def plain_rate(self) -> float:
+        return 0.3 * (1 - self.recipe.momentum)  # A search needs one loss for the whole model, which heads lack.
 
     def caveats(self) -> list[Notice]:
         return [caveat("personal-heads")]
@@ -74,8 +84,23 @@ class Centaur(PoissonUsers):
 
     def add_chunk(self, bench: Workbench, x: Tensor, y: Tensor) -> None:
         assert isinstance(bench.network, _WithHeads)
-        bench.network.labels = y
-        super().add_chunk(bench, x, y)
+        if self.recipe.local_steps == 1:  # The engine gives one gradient sooner.
+            bench.network.labels = y
+            super().add_chunk(bench, x, y)
+            return
+        body = bench.network.body
+        with bench.engine.paused():
+            with torch.no_grad():
+                heads = fit_heads(body(x).unflatten(0, y.shape), y, bench.network.classes)
+            gradients = local_gradients(body, x.unflatten(0, y.shape), y, heads, self.recipe.local_steps)
+        add_scaled(gradients, bench.clipping if self.noise else torch.ones_like, 1, bench.masks)
+
+    def rows_at_once(self, bench: Workbench, batch: list[np.ndarray]) -> int:
+        if self.recipe.local_steps == 1 or not batch:
+            return bench.chunk
+        # Each user in a chunk has a copy of the body.
+        users = _WEIGHTS_AT_ONCE // sum(each.numel() for each in bench.network.parameters())
+        return min(bench.chunk, max(1, users) * min(map(len, batch)))
 
     @torch.no_grad()
     def finish(self, inputs: Inputs) -> None:

@@ -48,8 +48,14 @@ class PoissonUsers(Mechanism):
             yield [users[index] for index in randomness.poisson_batch(len(users), self.sample_rate)]
 
     def add_gradients(self, bench: Workbench, batch: list[np.ndarray]) -> None:
-        for _, x, y in padded_chunks(bench.inputs, batch, bench.chunk, bench.randomness.generator()):
+        for _, x, y in padded_chunks(
+            bench.inputs, batch, self.rows_at_once(bench, batch), bench.randomness.generator()
+        ):
             self.add_chunk(bench, x, y)
+
+    def rows_at_once(self, bench: Workbench, batch: list[np.ndarray]) -> int:
+        """The size of a chunk."""
+        return bench.chunk
 
     def add_chunk(self, bench: Workbench, x: Tensor, y: Tensor) -> None:
         """Add the gradients of the users whose padded labels are the rows of `y`."""

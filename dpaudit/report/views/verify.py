@@ -1,0 +1,80 @@
+"""The view of `verify`."""
+
+from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number, rounded_up
+from dpaudit.report.views.common import check_note
+from dpaudit.verification.result import VerifyResult
+
+TITLE = "Script check"
+STANDS_ALONE = True
+VERDICTS = {
+    "pass": "NO FAULT FOUND in the first steps. That does not show that the ε holds.",
+    "fail": "REFUTED: the script does not do what its ε assumes, or breaks the policy.",
+    "inconclusive": "INCONCLUSIVE: no fault was found, but not everything could be measured.",
+}
+_OUTCOMES = {"pass": "no fault", "fail": "fail", "inconclusive": "inconclusive"}
+_ASSUMPTIONS = {
+    "clipping": "A record's effect is bounded",
+    "noise_multiplier": "The noise is as claimed",
+    "records_apart": "Records do not affect each other",
+    "all_noised": "Nothing learns without noise",
+    "fresh_noise": "The noise is fresh at each step",
+    "one_step_each": "A record counts in its own step only",
+    "sampling": "Batches are Poisson samples",
+    "sample_rate": "Their rate is as claimed",
+    "divisor": "The batch's real size is not used",
+    "empty_batches": "Empty batches get a step, or are too rare to matter",
+    "accounting": "Any accountant hears of each step",
+    "followed": "The script can be followed",
+}
+
+
+def blocks(result: VerifyResult) -> list[Block]:
+    """Claimed beside measured, each assumption, and the cause of each fault."""
+    rows = [[_ASSUMPTIONS.get(check.rule, check.rule), _OUTCOMES[check.verdict]] for check in result.checks]
+    found: list[Block] = [Heading("Claimed and measured"), _figures(result), Text(_note(result), "quiet")]
+    found.append(Table(["Assumption", "Outcome"], rows, labels=2, whole=True))
+    for verdict, title in (("fail", "Faults"), ("inconclusive", "Not measured")):
+        notes = [
+            check_note(check).replace("; ", ": ", bool(check.subject))
+            for check in result.checks
+            if check.verdict == verdict
+        ]
+        if notes:
+            found += [Heading(title), Bullets(list(dict.fromkeys(notes)))]
+    return found
+
+
+def _figures(result: VerifyResult) -> Table:
+    claimed, measured = result.claimed, result.measured
+
+    def interval(ci: tuple[float, float] | None) -> str:
+        return "" if ci is None else f"{number(ci[0])} to {number(ci[1])}"
+
+    epsilons = ["–" if each is None else rounded_up(each) for each in (claimed.epsilon, measured.implied_epsilon)]
+    rows = [
+        [
+            "Noise multiplier",
+            number(claimed.noise_multiplier),
+            number(measured.noise_multiplier),
+            interval(measured.noise_multiplier_ci),
+        ],
+        ["Sampling", claimed.sampling, measured.sampling or "–", ""],
+        ["Sample rate", number(claimed.sample_rate), number(measured.sample_rate), interval(measured.sample_rate_ci)],
+        ["Most that a record moves an update", "", number(measured.sensitivity), ""],
+        ["Noise on each weight's update", "", number(measured.noise), ""],
+        [f"ε at δ = {claimed.delta:g}", *epsilons, ""],
+    ]
+    return Table(["Figure", "Claimed", "Measured", "95% CI"], rows)
+
+
+def _note(result: VerifyResult) -> str:
+    claimed, measured = result.claimed, result.measured
+    text = f"{measured.steps_watched:,} steps were watched."
+    if claimed.steps:
+        text += f" ε is for {claimed.steps:,} steps"
+        text += ", one epoch; --steps or --epochs gives the whole run." if claimed.steps_assumed else "."
+    if measured.implied_epsilon is None:
+        return f"{text} No ε is implied: {measured.reason}."
+    return (
+        f"{text} The second ε is implied if no record moves an update further than the probes did. It is no guarantee."
+    )

@@ -1,0 +1,1 @@
+"""What runs inside the script's own process. It patches torch, so it never runs in dpaudit's."""

@@ -1,0 +1,156 @@
+"""Watching how batches are drawn, and steering a draw in a replay."""
+
+import time
+from collections import Counter
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from dpaudit.verification.host import places
+from dpaudit.verification.host.patching import patch
+
+# `usual` only keeps a batch from being empty. `first` and `second` differ in one record.
+Steering = Literal["usual", "empty", "first", "second"]
+_LEAST_POPULATION = 16
+_MOST_DRY_BATCHES, _DRY_SECONDS = 3000, 0.7
+
+
+class Draws:
+    """A Poisson batch comes from a number for each record, and any other from a list of indices."""
+
+    def __init__(self) -> None:
+        self.steering: Steering | None = None
+        self.was_steered = False
+        self.is_in_model = False
+        self.recent: list[tuple[int, str]] = []  # The population and kind of each draw since training began.
+        self.last_permuted: int | None = None
+        self.loaders: dict[int, DataLoader[Any]] = {}
+        self.delivered: Counter[int] = Counter()  # The records that each loader has given.
+        self.latest: int | None = None  # The loader that gave the last batch, and the one that feeds training.
+        self.feeding: int | None = None
+        self.last_size = 0
+        self._patch_numbers()
+        patch(DataLoader, "__iter__", self._iterate)
+        patch(_BaseDataLoaderIter, "_next_index", self._next_index)
+
+    def _patch_numbers(self) -> None:
+        uniform = {torch: ("rand",), np.random: ("rand", "random", "random_sample", "uniform")}
+        for owner, names in uniform.items():
+            for name in names:
+                patch(owner, name, self._uniform)
+        for owner, name in ((torch, "bernoulli"), (np.random, "binomial")):
+            patch(owner, name, self._coins)
+        for owner, name in ((torch, "randperm"), (np.random, "permutation"), (np.random, "choice")):
+            patch(owner, name, self._indices)
+
+        class Watched(np.random.Generator):
+            """NumPy's own class cannot be patched."""
+
+        for name, wrapper in {"random": self._uniform, "uniform": self._uniform, "binomial": self._coins}.items():
+            patch(Watched, name, wrapper)
+        for name in ("permutation", "choice"):
+            patch(Watched, name, self._indices)
+        patch(
+            np.random, "default_rng", lambda original, *seed, **named: Watched(original(*seed, **named).bit_generator)
+        )
+
+    @property
+    def population(self) -> int | None:
+        """The number of records that batches are drawn from."""
+        if self.recent:
+            return max(self.recent)[0]
+        dataset = self.loaders[self.feeding].dataset if self.feeding else None
+        return len(dataset) if hasattr(dataset, "__len__") else self.last_permuted  # type: ignore[arg-type]
+
+    def _is_batch_draw(self, drawn: Any) -> bool:
+        return not self.is_in_model and getattr(drawn, "ndim", 0) == 1 and len(drawn) >= _LEAST_POPULATION
+
+    def _uniform(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        drawn = original(*arguments, **keywords)
+        return self._steered(drawn, included=0, excluded=1) if self._is_batch_draw(drawn) else drawn
+
+    def _coins(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        drawn = original(*arguments, **keywords)
+        return self._steered(drawn, included=1, excluded=0) if self._is_batch_draw(drawn) else drawn
+
+    def _steered(self, drawn: Any, included: int, excluded: int) -> Any:
+        self._note(len(drawn), "each")
+        if self.steering is None or len(drawn) != self.population:
+            return drawn
+        drawn[:4] = included
+        if self.was_steered or (self.feeding and self.steering != "empty"):
+            return drawn
+        if self.steering == "empty":
+            drawn[:] = excluded
+        elif self.steering != "usual":
+            drawn[-2], drawn[-1] = (included, excluded) if self.steering == "first" else (excluded, included)
+        self.was_steered = True
+        return drawn
+
+    def _indices(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        drawn = original(*arguments, **keywords)
+        source = next((each for each in arguments if not isinstance(each, np.random.Generator)), None)
+        if self.is_in_model or not isinstance(source, int | np.integer) or source < _LEAST_POPULATION:
+            return drawn
+        if getattr(drawn, "ndim", 0) != 1 or not len(drawn):
+            return drawn
+        if len(drawn) == source:
+            self.last_permuted = int(source)
+        self._note(int(source), "permutation" if len(drawn) == source else "choice")
+        if self.steering in ("first", "second") and not (self.was_steered or self.feeding):
+            drawn[0], self.was_steered = (drawn[0] + (self.steering == "second")) % source, True
+        return drawn
+
+    def _note(self, population: int, kind: str) -> None:
+        self.recent.append((population, kind))
+        if not self.feeding and population == self.population:
+            places.note("batches")
+
+    def begin(self) -> None:
+        """Training starts here. Earlier draws may have made or split the data."""
+        self.recent, self.feeding = [], self.latest
+        self.delivered = Counter({self.latest: self.last_size} if self.latest else {})
+
+    def _iterate(self, original: Any, loader: DataLoader[Any]) -> Any:
+        # Workers would not survive a fork. The main process draws the batches either way.
+        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False)
+        iterator = original(loader)
+        self.loaders[id(loader)], iterator._watched_loader = loader, id(loader)
+        return iterator
+
+    def _next_index(self, original: Any, iterator: Any) -> Any:
+        indices, loader = original(iterator), getattr(iterator, "_watched_loader", None)
+        if loader is None or not hasattr(indices, "__len__"):
+            return indices
+        self.latest, self.last_size = loader, len(indices)
+        self.delivered[loader] += len(indices)
+        if loader != self.feeding:
+            return indices
+        places.note("batches")
+        if self.steering in ("first", "second") and not self.was_steered and len(indices) and indices[-1] is not None:
+            other = (int(indices[-1]) + (self.steering == "second")) % len(iterator._dataset)
+            indices, self.was_steered = [*indices[:-1], other], True
+        return indices
+
+    def dry_run(self) -> tuple[list[int], bool] | None:
+        """The sizes of many more of the loader's batches, and whether an epoch holds no record twice."""
+        loader = self.loaders.get(self.feeding or 0)
+        if loader is None or not hasattr(loader.dataset, "__len__"):
+            return None
+        sampler: Any = loader.batch_sampler or loader.sampler
+        if type(sampler).__name__ == "BatchSplittingSampler":  # Opacus's BatchMemoryManager.
+            sampler = sampler.sampler
+        sizes: list[int] = []
+        is_permuted, end = True, time.monotonic() + _DRY_SECONDS
+        for _ in range(_MOST_DRY_BATCHES):
+            epoch: list[int] = []
+            for batch in sampler:
+                sizes.append(len(batch))
+                epoch += map(int, batch)
+                if len(sizes) >= _MOST_DRY_BATCHES or (len(sizes) > 30 and time.monotonic() > end):
+                    return sizes, is_permuted and len(set(epoch)) == len(epoch)
+            is_permuted = is_permuted and len(set(epoch)) == len(epoch) > max(sizes, default=0)
+        return None

@@ -1,0 +1,30 @@
+"""Where in the user's code something happens."""
+
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import dpaudit
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), os.path.dirname(dpaudit.__file__))
+lines: dict[str, str] = {}
+
+
+def is_users(filename: str) -> bool:
+    """Whether this file is the user's own, and no library's."""
+    return not filename.startswith(("<", *_LIBRARIES)) and "site-packages" not in filename
+
+
+def name(filename: str, line: int | None) -> str:
+    """Such as `train.py:41`."""
+    return f"{os.path.basename(filename)}:{line}"
+
+
+def note(what: str) -> None:
+    """Remember the user's line that is running now, as where `what` happens."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame:
+        lines[what] = name(frame.f_code.co_filename, frame.f_lineno)

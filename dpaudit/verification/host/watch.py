@@ -1,0 +1,223 @@
+"""Following a script from step to step, through its calls of any model and of torch's optimizers.
+
+A step ends at the first call for training after the weights have moved. A probe is one record whose gradient is
+multiplied at the model's output. The batch, the dropout and the noise thus stay as they were.
+"""
+
+import functools
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from dpaudit.verification.host import places
+from dpaudit.verification.host.draws import Draws
+from dpaudit.verification.host.patching import patch
+from dpaudit.verification.host.tensors import (
+    Rows,
+    outside_transforms,
+    rows_of,
+    unwrapped,
+    weights_of,
+    with_scaled_gradient,
+)
+
+Arrays = dict[str, np.ndarray]
+SILENT = 1e-10  # Not zero, which a script might divide by.
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What gradients are multiplied by at the output of the model `at`, or of every model."""
+
+    others: float = 1.0
+    probe: bytes | None = None
+    strength: float = 1.0
+    at: int | None = None
+
+
+@dataclass
+class Step:
+    """What one step did. Weights go by their model's position and their name."""
+
+    uses: dict[int, Counter[bytes]] = field(default_factory=dict)  # How often each model took each record's gradient.
+    last_model: int = 0
+    optimizer_steps: Counter[int] = field(default_factory=Counter)
+    changes: Arrays = field(default_factory=dict)
+    gradients: Arrays = field(default_factory=dict)  # Of the weights that an optimizer alone has moved.
+    weights: Arrays = field(default_factory=dict)  # Before the step.
+    buffers: Arrays = field(default_factory=dict)  # After it.
+    calls: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # Inputs and outputs, if asked for.
+
+    @property
+    def records(self) -> int:
+        """The size of its batch."""
+        uses = self.uses.get(self.last_model)
+        return round(uses.total() / min(uses.values())) if uses else 0
+
+
+class Watcher:
+    """`between_steps` is called with each step that has ended, and with None before the first."""
+
+    def __init__(self, draws: Draws, between_steps: Callable[[Step | None], None]) -> None:
+        self.draws, self.between_steps = draws, between_steps
+        self.models: list[nn.Module] = []
+        self.step = Step()
+        self.before: dict[int, dict[str, Tensor]] = {}
+        self.seen_by_optimizer: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # Weight before, gradient, weight after.
+        self.gate: Gate | None = None
+        self.keeps_calls = self.uses_closure = self.has_stepped_privately = False
+        self.rows_seen, self.most_rows = 0, sys.maxsize  # A step that moves nothing ends after so many.
+        patch(nn.Module, "__call__", self._call)
+        for optimizer in vars(torch.optim).values():
+            if (
+                inspect.isclass(optimizer)
+                and issubclass(optimizer, torch.optim.Optimizer)
+                and "step" in vars(optimizer)
+            ):
+                patch(optimizer, "step", self._optimize)
+
+    def _call(self, original: Any, module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        if self.draws.is_in_model or is_in_backward or not torch.is_grad_enabled():
+            return original(module, *arguments, **keywords)
+        rows = rows_of((arguments, keywords)) if any(each.requires_grad for each in module.parameters()) else None
+        if rows is None:
+            return original(module, *arguments, **keywords)
+        position = self._enter(module)
+        if self.keeps_calls:  # So that dropout is the same, whatever a swapped record's transforms drew.
+            torch.default_generator.manual_seed(len(self.step.calls))
+        self.draws.is_in_model = True
+        try:
+            output = original(module, *arguments, **keywords)
+        finally:
+            self.draws.is_in_model = False
+        return self._leave(position, rows, output)
+
+    def _enter(self, module: nn.Module) -> int:
+        is_first = not self.models
+        if not any(each is module for each in self.models):
+            self.models.append(module)
+        position = next(index for index, each in enumerate(self.models) if each is module)
+        if is_first:
+            self.between_steps(None)
+        elif self.step.optimizer_steps or self.rows_seen > self.most_rows or self._has_moved(position):
+            self.between_steps(self.end_step())
+        if position not in self.before:
+            weights = weights_of(module)
+            with outside_transforms():
+                self.before[position] = {name: each.clone() for name, each in weights.items()}
+        return position
+
+    def _has_moved(self, position: int) -> bool:
+        now = weights_of(self.models[position])
+        with outside_transforms():
+            return any(
+                not torch.equal(now[name], old) for name, old in self.before.get(position, {}).items() if name in now
+            )
+
+    def _leave(self, position: int, rows: Rows, output: Any) -> Any:
+        step, gate = self.step, self.gate
+        self.rows_seen += len(rows.keys)
+        leaves = [each for each in _pytree.tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
+        if self.keeps_calls and leaves:
+            scores = unwrapped(leaves[0])[0]
+            with outside_transforms():
+                if rows.keys and scores.numel() % len(rows.keys) == 0:
+                    step.calls.append(
+                        (rows.values.numpy().copy(), scores.reshape(len(rows.keys), -1).float().numpy().copy())
+                    )
+
+        @functools.cache
+        def count() -> None:
+            step.uses.setdefault(position, Counter()).update(rows.keys)
+            step.last_model = max(step.last_model, position) if len(step.uses) > 1 else position
+
+        if rows.level is not None or torch._C._are_functorch_transforms_active():
+            count()
+        else:  # A call whose gradient is never taken only measures the model.
+            for leaf in leaves:
+                leaf.register_hook(lambda gradient: count())
+        if "model" not in places.lines or not step.uses:
+            places.note("model")
+        if gate is None or gate.at not in (None, position) or not rows.keys:
+            return output
+        factors = [gate.strength if key == gate.probe else gate.others for key in rows.keys]
+        return _pytree.tree_map(
+            lambda each: with_scaled_gradient(each, rows, factors) if any(each is leaf for leaf in leaves) else each,
+            output,
+        )
+
+    def _optimize(self, original: Any, optimizer: Any, closure: Any = None, **keywords: Any) -> Any:
+        """The gradient is read here, since Adam's change of the weights is not linear in it."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        seen: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+        def read() -> None:
+            seen.update(
+                {
+                    each: (each.detach().clone(), each.grad.to_dense().clone())
+                    for each in parameters
+                    if each.grad is not None
+                }
+            )
+
+        def closure_then_read() -> Any:
+            loss = closure()
+            read()
+            return loss
+
+        read()
+        result = original(optimizer, closure and closure_then_read, **keywords)
+        for parameter, (before, gradient) in seen.items():
+            self.seen_by_optimizer[parameter.data_ptr()] = before, gradient, parameter.detach().clone()
+        self.step.optimizer_steps[id(optimizer)] += 1
+        self.uses_closure |= closure is not None
+        self.has_stepped_privately |= any("opacus" in frame.f_code.co_filename for frame in _callers())
+        places.note("step")
+        return result
+
+    def end_step(self) -> Step:
+        """The step so far, with what it did to every weight. The next one begins."""
+        step, done = self.step, set()
+        for position, before in self.before.items():
+            model = self.models[position]
+            now = weights_of(model)
+            buffers = {name: unwrapped(each)[0] for name, each in model.named_buffers()}
+            with outside_transforms():
+                for name, old in before.items():
+                    if name in now and now[name].shape == old.shape and now[name].data_ptr() not in done:
+                        done.add(now[name].data_ptr())
+                        self._describe(step, _key(position, name), old, now[name])
+                step.buffers |= {_key(position, name): _flat(each) for name, each in buffers.items()}
+        self.step, self.before, self.seen_by_optimizer, self.rows_seen = Step(), {}, {}, 0
+        return step
+
+    def _describe(self, step: Step, key: str, old: Tensor, new: Tensor) -> None:
+        step.weights[key], step.changes[key] = _flat(old), _flat(new.double() - old.double())
+        if seen := self.seen_by_optimizer.get(new.data_ptr()):
+            before, gradient, after = seen
+            if torch.equal(before, old) and torch.equal(after, new):
+                step.gradients[key] = _flat(gradient)
+
+
+def _key(position: int, name: str) -> str:
+    return name.removeprefix("_module.") + (f" of model {position + 1}" if position else "")
+
+
+def _flat(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().float().flatten().numpy().copy()
+
+
+def _callers() -> list[Any]:
+    frames = [sys._getframe()]
+    while frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    return frames

@@ -1,0 +1,48 @@
+"""The result of `verify`."""
+
+from typing import Literal
+
+from dpaudit.record import Interval, Record
+from dpaudit.results import Result, Verdict
+
+Sampling = Literal["poisson", "shuffle", "fixed-size", "other"]
+
+
+class Claimed(Record):
+    """If nothing says how long the run is, `steps` is one epoch."""
+
+    source: Literal["opacus", "options", "none"]
+    noise_multiplier: float | None
+    sample_rate: float | None
+    steps: int | None
+    steps_assumed: bool
+    delta: float
+    clip: float | None
+    epsilon: float | None
+    sampling: Sampling = "poisson"
+
+
+class Measured(Record):
+    """`sensitivity` and `noise` are in the units of the update."""
+
+    noise_multiplier: float | None
+    noise_multiplier_ci: Interval | None = None
+    sensitivity: float | None = None
+    noise: float | None = None
+    sampling: Sampling | None
+    sample_rate: float | None
+    sample_rate_ci: Interval | None = None
+    records: int | None = None
+    steps_watched: int
+    # If no record moves an update further than the probes did. It is never put below the claim, and is no guarantee.
+    implied_epsilon: float | None = None
+    reason: str | None = None
+
+
+class VerifyResult(Result):
+    """The answer of `verify`. A verdict of pass means that no fault was found, which is no proof."""
+
+    command: Literal["verify"] = "verify"
+    verdict: Verdict
+    claimed: Claimed
+    measured: Measured

@@ -1,0 +1,64 @@
+"""How batches are drawn, and at what rate, from their sizes."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats as distributions
+
+from dpaudit import stats
+from dpaudit.record import Interval
+from dpaudit.verification.observation import Batches
+from dpaudit.verification.result import Sampling
+
+RISK = 1e-6  # Of accusing a sound script, in each test.
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """`least_rate` is what the rate is all but surely above."""
+
+    kind: Sampling | None = None
+    population: int | None = None
+    batch_size: float | None = None
+    rate: float | None = None
+    rate_ci: Interval | None = None
+    least_rate: float | None = None
+
+
+def sampler_of(batches: Batches | None, records: int | None) -> Sampler:
+    """`records` is the number of training records, if the user stated it."""
+    if batches is None or not batches.sizes:
+        return Sampler()
+    sizes, population = np.array(batches.sizes), batches.population or records
+    if population is not None and population < sizes.max():
+        population = records
+    kind = _kind(sizes, population, batches.is_permuted)
+    if kind in ("shuffle", "fixed-size") or (sizes == population).all():
+        rate = population and float(sizes.max() / population)
+        return Sampler(kind, population, float(sizes.max()), rate, None, rate)
+    if population is None:
+        return Sampler(kind, batch_size=float(sizes.mean()))
+    drawn, chances = int(sizes.sum()), population * len(sizes)
+    low, high = stats.proportion_limits(drawn, chances)
+    least = float(stats.proportion_limits(drawn, chances, RISK)[0])
+    return Sampler(kind, population, float(sizes.mean()), drawn / chances, (float(low), float(high)), least)
+
+
+def _kind(sizes: np.ndarray, population: int | None, is_permuted: bool) -> Sampling | None:
+    if (sizes == population).all():
+        return "poisson"  # At a rate of 1.
+    mean = float(sizes.mean())
+    law = distributions.binom(population, mean / population) if population else distributions.poisson(mean)
+    commonest = max(Counter(sizes.tolist()).values())
+    chances = law.pmf(np.arange(math.ceil(mean + 10 * law.std() + 2)))
+    if distributions.binom.sf(commonest - 1, len(sizes), chances).sum() < RISK:
+        if population is None and len(set(sizes.tolist())) == 1 and not is_permuted:
+            return None  # It may be the whole data each time.
+        if mean >= 5 or len(set(sizes.tolist())) <= 2:  # Small batches also crowd together if empty ones go unseen.
+            return "shuffle" if is_permuted else "fixed-size"
+    if commonest > len(sizes) / 2 and mean >= 5:
+        return None
+    dispersion = distributions.chi2.cdf(((sizes - mean) ** 2).sum() / law.var(), len(sizes) - 1)
+    return "other" if mean >= 10 and not RISK < dispersion < 1 - RISK else "poisson"

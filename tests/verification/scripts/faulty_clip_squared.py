@@ -1,0 +1,7 @@
+"""Noise of zC²."""
+
+from common import CLIP, SIGMA, STEPS, clipped_sums, descend, gradients, network, noised, poisson_batch
+
+model = network()
+for _ in range(STEPS):
+    descend(model, noised(clipped_sums(gradients(model, *poisson_batch())), SIGMA * CLIP**2))
