@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import hashlib
 import io
 import lzma
 import os
@@ -64,6 +65,18 @@ def _read_up_to(stream: Any, limit: int, path: str | Path, keep: bool = True) ->
 
 def _too_large(path: str | Path, limit: int) -> InputError:
     return InputError(f"{path} holds more than the limit of {limit / 2**20:,.0f} MB. Use a smaller file.")
+
+
+def sha256_of(path: str | Path) -> str | None:
+    """Of a file, as `sha256sum` gives it; of a folder, that of its files' hashes and names. None for anything else."""
+    if os.path.isfile(path):
+        with open(path, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    if not os.path.isdir(path):
+        return None
+    files = sorted(file for file in Path(path).rglob("*") if file.is_file() and os.access(file, os.R_OK))
+    listed = "".join(f"{sha256_of(file)}  {file.relative_to(path)}\n" for file in files)
+    return hashlib.sha256(os.fsencode(listed)).hexdigest()
 
 
 def check_outputs(outputs: Iterable[str | Path], inputs: Iterable[str | Path]) -> None:

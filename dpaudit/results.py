@@ -1,7 +1,7 @@
 """What every result has in common."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -29,6 +29,25 @@ class Check(Record):
     verdict: Verdict
     subject: str | None = None  # The slice or radius that the value belongs to.
     reason: str | None = None
+    scope: str | None = None  # The one column or slice that the policy set this limit for.
+    left_out: list[str] | None = None  # The slices under the policy's least size.
+    more_rows: int | None = None  # About so many more test rows would decide it.
+
+
+class Problem(Record):
+    """What went wrong. Programs should match on `code`."""
+
+    code: Literal["bad-input", "out-of-memory", "interrupted", "internal"]
+    message: str
+
+
+class ErrorResult(Record):
+    """What --json prints when a command cannot answer."""
+
+    schema_version: Literal[1] = 1
+    command: str
+    error: Problem
+    exit_code: int
 
 
 class Result(Record):
@@ -41,6 +60,10 @@ class Result(Record):
     privacy: Privacy
     setup: dict[str, str] = Field(default_factory=dict)  # What was audited and how, for readers.
     checks: list[Check] = Field(default_factory=list)
+    from_private_data: bool | None = None  # Its figures were computed from the rows without noise.
+    min_cell: int | None = None
+    hidden_slices: int | None = None  # Those under `min_cell`, and others that would give them away.
+    shows_private_data: ClassVar[bool] = True
 
     @property
     def gate(self) -> Verdict | None:

@@ -1,6 +1,6 @@
 """Confidence intervals. All are two-sided at 95% unless a `tail` probability says otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,10 +70,14 @@ def gap_interval(values: np.ndarray, limits: Callable[[float], Limits], are_inde
     return float(least), float(most)
 
 
-def minimum_interval(hits: np.ndarray, n: np.ndarray) -> Interval:
+def minimum_interval(hits: np.ndarray, n: np.ndarray, by_run: np.ndarray | None = None) -> Interval:
     """An interval for the lowest of several proportions, by the same reasoning as `gap_interval`."""
-    low, _ = proportion_limits(hits, n)
-    _, high = proportion_limits(hits, n, TAIL / len(n))
+
+    def limits(tail: float) -> Limits:
+        rows = proportion_limits(hits, n, tail)
+        return rows if by_run is None else widen_for_runs(rows, by_run, 0, tail)
+
+    low, high = limits(TAIL)[0], limits(TAIL / len(n))[1]
     return float(low.min()), float(high.min())
 
 
@@ -87,6 +91,19 @@ def difference_interval(hits: tuple[float, float], n: tuple[float, float], tail:
     )
 
 
+def margin_between_runs(first: Sequence[float], second: Sequence[float], tail: float) -> float:
+    """What retraining adds to a difference of two means, by Welch's rule. A lone run has the other side's spread."""
+    sides = [each for each in (first, second) if len(each) > 1]
+    if not sides:
+        return 0.0
+    if len(sides) == 1:
+        runs = len(sides[0])
+        return float(special.stdtrit(runs - 1, 1 - tail) * np.std(sides[0], ddof=1) * np.sqrt(1 + 1 / runs))
+    variances = np.array([np.var(each, ddof=1) / len(each) for each in sides]) + 1e-30
+    freedom = variances.sum() ** 2 / (variances**2 / [len(each) - 1 for each in sides]).sum()
+    return float(special.stdtrit(freedom, 1 - tail) * np.sqrt(variances.sum()))
+
+
 def mean_interval(values: ArrayLike) -> Interval:
     """Student's interval for the mean of two or more independent runs."""
     runs = np.asarray(values, float)
@@ -94,15 +111,15 @@ def mean_interval(values: ArrayLike) -> Interval:
     return float(runs.mean() - half), float(runs.mean() + half)
 
 
-def widen_for_runs(rows: Limits, by_run: np.ndarray, least: float, tail: float = TAIL) -> Limits:
+def widen_for_runs(rows: Limits, by_run: np.ndarray, least: float, tail: float = TAIL, most: float = 1.0) -> Limits:
     """Add the spread between training runs to limits that cover only the choice of test rows."""
     runs, mean = len(by_run), by_run.mean(0)
     half = special.stdtrit(runs - 1, 1 - tail) * by_run.std(0, ddof=1) / np.sqrt(runs)
     low, high = mean - np.hypot(mean - rows[0], half), mean + np.hypot(rows[1] - mean, half)
-    return np.maximum(low, least), np.minimum(high, 1.0)
+    return np.maximum(low, least), np.minimum(high, most)
 
 
-def widen_for_seeds(rows: Interval, by_seed: ArrayLike, least: float) -> Interval:
+def widen_for_seeds(rows: Interval, by_seed: ArrayLike, least: float, most: float = 1.0) -> Interval:
     """The same for one figure."""
-    low, high = widen_for_runs((np.array(rows[0]), np.array(rows[1])), np.asarray(by_seed, float), least)
+    low, high = widen_for_runs((np.array(rows[0]), np.array(rows[1])), np.asarray(by_seed, float), least, most=most)
     return float(low), float(high)

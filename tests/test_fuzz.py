@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from dpaudit.config import Settings, build_settings
 from dpaudit.data.idx import parse_idx
 from dpaudit.errors import InputError
-from dpaudit.gate.policy import read_policy
+from dpaudit.gate.policy_file import read_policy
 from dpaudit.gate.rules import RULES
 from tests.helpers import FIXTURES, dataset_of
 
@@ -85,7 +85,7 @@ def test_options(name, value, in_config):
 def test_policies(rule, value):
     Path("p.yaml").write_text(f"{rule}: {value}", errors="replace")
     with contextlib.suppress(InputError):
-        assert 0 <= read_policy("p.yaml")[0][rule] < float("inf")
+        assert 0 <= read_policy("p.yaml").limits[rule] < float("inf")
 
 
 def leaves(value, path=()):

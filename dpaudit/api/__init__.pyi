@@ -17,11 +17,12 @@ from dpaudit.audits.fnr.result import FnrResult
 from dpaudit.audits.full.result import AuditResult
 from dpaudit.audits.membership.result import MembershipResult
 from dpaudit.audits.predict.result import PredictResult
+from dpaudit.audits.repair.result import RemedyResult
 from dpaudit.audits.robustness.result import AttackResult
+from dpaudit.audits.scaffold.result import ScaffoldResult
 from dpaudit.audits.train.result import TrainResult
 from dpaudit.budgets.result import BudgetResult
 from dpaudit.studies.pretrain.result import PretrainResult
-from dpaudit.studies.remedy.result import RemedyResult
 from dpaudit.studies.sweep.result import SweepResult
 from dpaudit.verification.result import VerifyResult
 
@@ -44,6 +45,7 @@ __all__ = [
     "membership",
     "predict",
     "remedy",
+    "scaffold",
     "sweep",
     "train",
     "verify",
@@ -60,6 +62,7 @@ def train(
     accountant: Any = None,
     transformer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     data: _Text | None = None,
     test_data: _Text | None = None,
     drop: _Text | Sequence[_Text] | None = None,
@@ -167,6 +170,7 @@ def disparity(
     transformer: Any = None,
     trainer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     twin: bool | None = None,
     twin_lr: _Number | None = None,
     accept_guess: bool | None = None,
@@ -251,6 +255,7 @@ def explain(
     accountant: Any = None,
     transformer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     seeds: int | None = None,
     twin_lr: _Number | None = None,
     data: _Text | None = None,
@@ -438,6 +443,7 @@ def fnr(
     accountant: Any = None,
     transformer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     data: _Text | None = None,
     test_data: _Text | None = None,
     drop: _Text | Sequence[_Text] | None = None,
@@ -535,6 +541,7 @@ def attack(
     transformer: Any = None,
     trainer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     radius: _Number | Sequence[_Number] | None = None,
     norm: Literal["linf", "l2"] | None = None,
     strength: Literal["pgd", "strong"] | None = None,
@@ -727,11 +734,15 @@ def audit(
     transformer: Any = None,
     trainer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     skip: Sequence[str] | None = None,
     explain: bool | None = None,
     membership: bool | None = None,
+    remedy: bool | None = None,
     against: _Text | None = None,
     seeds: int | None = None,
+    goal: Literal["worst-slice", "cost-gap", "robustness"] | None = None,
+    max_accuracy_loss: _Number | None = None,
     data: _Text | None = None,
     test_data: _Text | None = None,
     drop: _Text | Sequence[_Text] | None = None,
@@ -889,6 +900,26 @@ def card(
 ) -> CardResult:
     """The privacy statement of the checkpoint or release at the path `model`."""
 
+def scaffold(
+    config: str | PathLike[str] | None = None,
+    *,
+    data: _Text | None = None,
+    test_data: _Text | None = None,
+    label: _Text | None = None,
+    group: _Text | Sequence[_Text] | None = None,
+    user: _Text | None = None,
+    out: _Text | None = None,
+    columns: _Text | Sequence[_Text] | None = None,
+    separator: _Text | None = None,
+    decimal: Literal[".", ","] | None = None,
+    encoding: _Text | None = None,
+    sheet: _Text | None = None,
+    keep_case: bool | None = None,
+    json: bool | None = None,
+    quiet: bool | None = None,
+) -> ScaffoldResult:
+    """Write config.yaml and policy.yaml for `data=`, here or in the folder `out=`."""
+
 def sweep(
     config: str | PathLike[str] | None = None,
     *,
@@ -980,6 +1011,8 @@ def sweep(
     attack_rows: int | None = None,
     hold: _Text | Sequence[_Text] | None = None,
     accuracy_only: bool | None = None,
+    attack: Sequence[str] | None = None,
+    references: int | None = None,
     twin_lr: _Number | None = None,
     positive: _Text | None = None,
     public_data: _Text | None = None,
@@ -1011,6 +1044,7 @@ def membership(
     transformer: Any = None,
     trainer: Any = None,
     config: str | PathLike[str] | None = None,
+    min_cell: int | None = None,
     attack: Sequence[str] | None = None,
     references: int | None = None,
     data: _Text | None = None,

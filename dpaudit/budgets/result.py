@@ -1,7 +1,7 @@
 """The result of `budget`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from dpaudit.privacy.tradeoff import best_true_positive_rates
 from dpaudit.record import Record
@@ -31,6 +31,7 @@ class BudgetResult(Result):
     """The answer of `budget`."""
 
     command: Literal["budget"] = "budget"
+    shows_private_data: ClassVar[bool] = False
     kind: str
     neighbours: str
     assumptions: list[str]

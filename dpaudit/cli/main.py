@@ -16,7 +16,7 @@ import typer
 from dpaudit import notices, progress
 from dpaudit.cli.display import ProgressDisplay
 from dpaudit.cli.parameters import NO_VALUE, Group, Subcommand, last_columns, parameters_of
-from dpaudit.cli.streams import harden_streams, say, write_result
+from dpaudit.cli.streams import harden_streams, say, write_error, write_result
 from dpaudit.commands.command import MORE, Command
 from dpaudit.commands.registry import COMMANDS
 from dpaudit.config.samples import sample_names, sample_text
@@ -65,6 +65,7 @@ def _run(command: Command, argument: str | None, config: str | None, flags: dict
     request = with_flag_defaults(command, make_request(command, given, argument, config))
     request = replace(request, warnings=(*warnings, *request.warnings))
     settings = request.settings
+    flags["json"] = settings.as_json  # A config can ask for it too, which a failure from here on must know.
     # Whatever a library or the user's model prints must not end up among the results.
     with progress.listen(None if settings.quiet else ProgressDisplay()), contextlib.redirect_stdout(sys.stderr):
         result = run_and_report(command, request)
@@ -78,28 +79,35 @@ def _run(command: Command, argument: str | None, config: str | None, flags: dict
     return result.exit_code
 
 
-def _exit_code_of(work: Callable[[], int | None]) -> int:
+def _exit_code_of(work: Callable[[], int | None], report: Callable[[str, str, int], None] | None = None) -> int:
+    """`report` is told of a failure's code, message and exit code."""
     try:
         return work() or 0
     except InputError as error:
-        say("Error", str(error))
-        return 2
+        kind, failure = "Error", ("bad-input", str(error), 2)
     except MemoryError:
-        say("Error", "Out of memory. Use less data, a lower --image-size or a smaller --chunk-size.")
-        return 2
+        advice = "Out of memory. Use less data, a lower --image-size or a smaller --chunk-size."
+        kind, failure = "Error", ("out-of-memory", advice, 2)
     except KeyboardInterrupt:
-        say("Stopped", "interrupted.")
-        return 130
+        kind, failure = "Stopped", ("interrupted", "interrupted.", 130)
     except Exception as error:
         if os.environ.get("DPAUDIT_DEBUG"):
             traceback.print_exc()
-        say("Internal error", f"{type(error).__name__}: {brief(error)}. DPAUDIT_DEBUG=1 shows where; please report it.")
-        return 4
+        message = f"{type(error).__name__}: {brief(error)}. DPAUDIT_DEBUG=1 shows where; please report it."
+        kind, failure = "Internal error", ("internal", message, 4)
+    say(kind, failure[1])
+    if report:
+        report(*failure)
+    return failure[2]
 
 
 def _register(command: Command) -> None:
     def function(argument: str | None = None, config: str | None = None, help_all: bool = False, **flags: Any) -> None:
-        raise typer.Exit(_exit_code_of(lambda: _run(command, argument, config, flags)))
+        def report(code: str, message: str, exit_code: int) -> None:
+            if flags.get("json"):
+                write_error(command.name, code, message, exit_code)
+
+        raise typer.Exit(_exit_code_of(lambda: _run(command, argument, config, flags), report))
 
     parameters = parameters_of(command)
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,12 +1,14 @@
 """A command's Typer parameters. Values pass through as text, and `Settings` parses them."""
 
 import inspect
+from itertools import takewhile
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 from dpaudit import notices
+from dpaudit.cli.streams import write_error
 from dpaudit.commands.command import Command
 from dpaudit.config.described import Described, describe_option
 
@@ -33,6 +35,15 @@ class Group(_PlainHelpSwitch, TyperGroup):
 
 class Subcommand(_PlainHelpSwitch, TyperCommand):
     """One of its commands."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        asks_for_json = "--json" in takewhile(lambda word: word != "--", args)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer keeps its own click's classes to itself.
+            if asks_for_json and hasattr(error, "format_message"):
+                write_error(str(self.name), "bad-input", error.format_message(), 2)
+            raise
 
 
 def parameters_of(command: Command) -> list[inspect.Parameter]:

@@ -1,6 +1,8 @@
 """Writing results to stdout and messages to stderr."""
 
+import contextlib
 import io
+import json
 import os
 import sys
 from typing import Any, TextIO
@@ -41,6 +43,15 @@ def _hardened(number: int, stream: TextIO | None, forgiven: type[OSError]) -> Te
 def say(kind: str, message: str) -> None:
     """One unwrapped line on stderr, so that logs can be searched."""
     print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def write_error(command: str, code: str, message: str, exit_code: int) -> None:
+    """The JSON document of a failure, if stdout can still take one."""
+    from dpaudit.results import ErrorResult
+
+    fields = {"command": command, "error": {"code": code, "message": printable(message)}, "exit_code": exit_code}
+    with contextlib.suppress(InputError):
+        write_result(json.dumps(ErrorResult.model_validate(fields).to_dict(), indent=2) + "\n")
 
 
 def write_result(text: str) -> None:

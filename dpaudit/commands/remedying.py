@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from dpaudit.audits.repair.result import Repair
 from dpaudit.commands import resolve
 from dpaudit.commands.command import TRAINING
 from dpaudit.commands.request import Request
@@ -14,7 +15,6 @@ from dpaudit.config.loading import without_rivals
 from dpaudit.errors import InputError
 from dpaudit.files import check_outputs, write_atomically
 from dpaudit.studies.remedy.candidates import TIED_TO_THE_NETWORK
-from dpaudit.studies.remedy.result import Repair
 from dpaudit.studies.remedy.run import epsilon_of_recipe, find_remedy
 from dpaudit.studies.remedy.spec import RemedySpec
 from dpaudit.subject.subject import Subject
@@ -24,14 +24,27 @@ def remedy_for(request: Request, config_path: str | None) -> tuple[Repair, Subje
     """Search for a remedy, and write the config of the model that was saved."""
     before = None
     if request.model is not None:
-        stored = options_of_checkpoint(request.model_path(), request.settings)
-        before = request.open(retrains=True, reuses_options=True)
-        if not len(before.dataset.train):
-            raise InputError(
-                f"The data is not what {request.model} was trained on, so before and after would differ in it."
-            )
-        request = replace(request, settings=_over(stored, _given(request.settings)).holding(request.settings.objects))
-        check_outputs(filter(None, [request.settings.out, config_path]), request.settings.inputs_read())
+        stored = _with_stored_options(request)
+        check_outputs(filter(None, [request.settings.out, config_path]), stored.settings.inputs_read())
+        before, request = request.open(retrains=True, reuses_options=True), stored
+    return _search(request, before, config_path)
+
+
+def repair_of(request: Request, subject: Subject) -> Repair:
+    """The same for a model under audit. Nothing is saved."""
+    request = replace(request, settings=request.settings.replace(out=None, release=None, resume=False))
+    return _search(request if request.model is None else _with_stored_options(request), subject, None)[0]
+
+
+def _with_stored_options(request: Request) -> Request:
+    settings = request.settings
+    stored = options_of_checkpoint(request.model_path(), settings)
+    return replace(request, settings=_over(stored, _given(settings)).holding(settings.objects))
+
+
+def _search(request: Request, before: Subject | None, config_path: str | None) -> tuple[Repair, Subject]:
+    if before and not len(before.dataset.train):
+        raise InputError(f"The data is not what {before.name} was trained on, so no repair could be compared with it.")
     source, settings = request.source(), request.settings
     if settings.sigma:  # Remedies are held to the recipe's ε, and not to its noise.
         epsilon = epsilon_of_recipe(source, _spec(settings))

@@ -9,7 +9,8 @@ from dpaudit.audits.disparity.spec import DisparitySpec
 from dpaudit.audits.membership.spec import MembershipSpec
 from dpaudit.config import DataOptions, Settings
 from dpaudit.data.spec import DataSpec
-from dpaudit.gate.policy import Policy, read_policy
+from dpaudit.gate.policy import Policy
+from dpaudit.gate.policy_file import read_policy
 from dpaudit.runs.executor import ExecutorSpec
 from dpaudit.studies.public_data import PublicSpec
 from dpaudit.subject.spec import BaselineSpec, OpeningSpec
@@ -130,8 +131,11 @@ def public(settings: Settings) -> PublicSpec:
 
 def policy(settings: Settings) -> Policy:
     """The rules in --policy, and over them the shorthand options."""
-    limits, forbidden = read_policy(settings.policy) if settings.policy else ({}, [])
+    written = read_policy(settings.policy) if settings.policy else Policy()
+    limits = dict(written.limits)
     for rule in ("max_epsilon", "min_accuracy", "min_robust_accuracy"):
         if getattr(settings, rule) is not None:
             limits[rule] = getattr(settings, rule)
-    return Policy(limits, settings.max_gap, settings.point_estimates, tuple(forbidden))
+    return dataclasses.replace(
+        written, limits=limits, max_gap=settings.max_gap, point_estimates=settings.point_estimates
+    )

@@ -15,6 +15,7 @@ from dpaudit.config import build_settings
 from dpaudit.config.described import describe_option
 from dpaudit.errors import InputError, suggest
 from dpaudit.files import check_outputs, locked
+from dpaudit.gate.hiding import hide_small_cells, without_quotes
 from dpaudit.gate.policy import doubted
 from dpaudit.results import Result
 
@@ -74,15 +75,23 @@ def answer(command: Command, request: Request) -> Result:
             raise
     if result.checks:
         result = result.replace(checks=doubted(result.checks, warnings))
-    return result.with_warnings(warnings)
+    if result.shows_private_data:
+        result = result.replace(from_private_data=True)
+    return result.with_warnings(without_quotes(warnings) if result.min_cell else warnings)
 
 
 def _judged(command: Command, request: Request) -> Result:
     policy = request.policy if "policy" in command.options else None
     found = command.run(request)
-    if policy is None or found.figures is None:
-        return found.result
-    return found.result.replace(checks=policy.judge(found.figures) + found.result.checks)
+    result, least = found.result, request.settings.min_cell
+    if policy is not None and found.figures is not None:
+        result = result.replace(checks=policy.judge(found.figures) + result.checks)
+    if least and "min_cell" in command.options:
+        assert policy is not None and found.figures is not None
+        return hide_small_cells(result, found.figures, policy, least)
+    if least and result.shows_private_data:
+        notices.warn("cells-not-hidden", command=command.name)
+    return result
 
 
 def with_flag_defaults(command: Command, request: Request) -> Request:

@@ -84,7 +84,9 @@ class PretrainOptions(Options):
     )
     scratch_lr: Positive | None = option(None, "RATE", "The scratch arm's learning rate. By default it is tuned.")
     seeds: Annotated[Count, Field(le=1000)] | None = option(
-        None, "N", "Runs of each arm or setting. By default 3, or 5 for compare-pretrain on synthetic data."
+        None,
+        "N",
+        "Runs of each arm or setting. By default 3; for audit 1, and for compare-pretrain on synthetic data 5.",
     )
 
 
@@ -106,8 +108,8 @@ class SweepOptions(Options):
         "For each option to vary, its values. `epsilon: none` is no privacy, and `shift: scratch` no pre-training.",
     )
     methods: dict[Text, dict[Text, Any] | None] = option({}, None, "Named sets of options, each run over the grid.")
-    audits: Annotated[list[Literal["disparity", "twin", "fnr", "attack"]], CommaListed] = option(
-        ["disparity"], "NAME", "What to measure on each model: disparity (always), twin, fnr, attack. Repeats."
+    audits: Annotated[list[Literal["disparity", "twin", "fnr", "attack", "membership"]], CommaListed] = option(
+        ["disparity"], "NAME", "What to measure: disparity, twin, fnr, attack, membership. Repeats."
     )
 
 
@@ -126,6 +128,7 @@ class AuditOptions(Options):
     )
     explain: bool = option(False, "", "Measure whether clipping or noise causes the cost, which trains more models.")
     membership: bool = option(False, "", "Add membership inference, which trains reference models.")
+    remedy: bool = option(False, "", "Test remedies at the same ε, as the command of that name does, but save none.")
     against: PathText | None = option(None, "REPORT", "An earlier JSON report; a regression from it fails.")
 
 
@@ -138,6 +141,12 @@ class GateOptions(Options):
     min_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_accuracy.")
     max_gap: Share | None = option(None, "SHARE", "Short for max_class_gap and, with groups, max_group_gap.")
     min_robust_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_robust_accuracy.")
+
+
+class HidingOptions(Options):
+    """Small cells"""
+
+    min_cell: Count | None = option(None, "N", "Hide slices of fewer rows, and others that would give them away.")
 
 
 class RunOptions(Options):

@@ -13,6 +13,7 @@ from dpaudit.config.audit_options import (
     DisparityOptions,
     ExecutorOptions,
     GateOptions,
+    HidingOptions,
     PredictionOptions,
     PretrainOptions,
     RunOptions,
@@ -71,6 +72,7 @@ class Settings(
     ExecutorOptions,
     AuditOptions,
     GateOptions,
+    HidingOptions,
     RunOptions,
 ):
     """All options of all commands, so that one config file can serve a whole pipeline."""

@@ -144,7 +144,9 @@ class RemedyOptions(Options):
 class SaveOptions(Options):
     """Saving"""
 
-    out: PathText | None = option(None, "PATH", "Where to write the checkpoint. For train, model.pt.")
+    out: PathText | None = option(
+        None, "PATH", "The file to write: for train, by default model.pt. For scaffold, a folder."
+    )
     release: PathText | None = option(None, "PATH", "Also write a safetensors file that is fit to share.")
     resume: bool = option(False, "", "Finish the interrupted run that was writing to --out.")
     save_every: NonNegative = option(60.0, "SECONDS", "How often a private run saves itself for --resume.")

@@ -72,7 +72,7 @@ def assemble(
     train_rows = encode_rows(train, layout, spec, spec.data)
     test_rows = encode_rows(test, layout, spec, spec.test_data or spec.data)
     train_rows, test_rows = _share_group_names(train_rows, test_rows, spec.keep_case)
-    return Dataset(spec.data, layout, train_rows, test_rows, tuple(caveats), spec.user_column)
+    return Dataset(spec.data, layout, train_rows, test_rows, tuple(caveats), spec.user_column, spec.test_data)
 
 
 def _with_origins(source: Source) -> Source:

@@ -193,3 +193,4 @@ class Dataset:
     test: Rows
     caveats: tuple[Notice, ...] = ()  # What the layout took from private rows, which ε does not cover.
     user_column: str | None = None
+    test_name: str | None = None  # If the test rows have a source of their own.

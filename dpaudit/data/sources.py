@@ -27,6 +27,12 @@ def is_builtin(name: str) -> bool:
     return name in BUILTIN and (name in ("synthetic", "digits") or not Path(name).is_dir())
 
 
+def is_table(name: str) -> bool:
+    """Whether this names a file that is read as a table."""
+    path = Path(name)
+    return not is_builtin(name) and path.is_file() and not any(applies(path) for applies, _ in READERS)
+
+
 def read_source(name: str, spec: DataSpec, layout: Layout | None = None) -> Source:
     """The built-in data set, file or folder called `name`. A folder's images are fitted to `layout`."""
     source = BUILTIN[name](spec) if is_builtin(name) else _read_path(name, spec, layout)

@@ -26,8 +26,8 @@ from dpaudit.errors import InputError, listing
 from dpaudit.files import read_bytes
 
 
-def read_unlabelled(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
-    """The records as the model takes them, and where each came from: its line, its index or its file."""
+def read_unlabelled(spec: DataSpec, layout: Layout) -> tuple[Rows, Table | list[Any]]:
+    """The records as the model takes them, and where they came from: their table, or each one's index or file."""
     if kind_of(layout).has_columns:
         return _table_rows(spec, layout)
     path = Path(spec.data)
@@ -70,10 +70,10 @@ def _encoded(part: Part, spec: DataSpec, layout: Layout) -> Rows:
     return Rows(x, np.zeros(len(x), np.int64), users=part.users)
 
 
-def _table_rows(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+def _table_rows(spec: DataSpec, layout: Layout) -> tuple[Rows, Table]:
     wanted = [*layout.column_names, *([spec.user] if spec.user else [])]
-    table = read_table(spec.data, spec, wanted, only_wanted=True)
-    return rows_of_table(table, spec, layout), table.lines.tolist()
+    table = read_table(spec.data, spec, wanted)
+    return rows_of_table(table, spec, layout), table
 
 
 def rows_of_table(table: Table, spec: DataSpec, layout: Layout) -> Rows:

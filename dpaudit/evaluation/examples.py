@@ -41,6 +41,7 @@ class Examples:
     baseline: "Examples | None" = None  # A non-private model's table on the same rows.
     clean: "Examples | None" = None  # For a table under attack, the one without.
     repeats: tuple["Examples", ...] = ()  # The tables of further runs of the same recipe.
+    times: float = 1.0  # Intervals are given as if there were so many times the rows.
 
     @classmethod
     def of_runs(cls, runs: list["Examples"]) -> "Examples":
@@ -71,6 +72,20 @@ class Examples:
         assert self.loss is not None
         loss = np.maximum(self.loss, 1e-300)
         return -loss - np.log(-np.expm1(-loss))
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        """These rows of one run."""
+        groups = {title: column.take(rows) for title, column in self.groups.items()}
+        loss, scores = (None if each is None else each[rows] for each in (self.loss, self.scores))
+        return Examples(
+            self.classes,
+            self.label[rows],
+            groups,
+            self.prediction[rows],
+            loss,
+            scores,
+            self.users and self.users.take(rows),
+        )
 
     def beside(self, baseline: "Examples | None") -> "Examples":
         """This table with a baseline's on the same rows, from which the cost of privacy follows."""

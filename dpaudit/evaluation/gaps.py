@@ -1,5 +1,7 @@
 """Gaps between the best and the worst slice, in any metric."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dpaudit import stats
@@ -23,8 +25,24 @@ class Gap(Record):
 
 def gap(metric: Metric, partition: Partition, comparisons: int = 1) -> Gap:
     """The metric's widest difference between slices. `comparisons` counts the gaps that share one interval's risk."""
+    return _widest(metric, partition, comparisons, lambda values: values)
+
+
+def ratio(metric: Metric, partition: Partition) -> Gap:
+    """The lowest slice's rate over the highest's, which is a gap between their logarithms."""
+    if not (metric.values if metric.counted is None else metric.values[metric.counted]).any():
+        return Gap(value=None, ci=None, best=None, worst=None, reason="the rate is zero in every slice")
+    found = _widest(metric, partition, 1, lambda values: np.log(np.maximum(values, 1e-12)))
+    if found.value is None or found.ci is None:
+        return found
+    value, high, low = np.exp(-np.array([found.value, *found.ci])).round(10).tolist()
+    return found.replace(value=value, ci=(low, high))
+
+
+def _widest(metric: Metric, partition: Partition, comparisons: int, scaled: Callable[[np.ndarray], np.ndarray]) -> Gap:
     found = estimate(metric, partition)
-    names, has_rows = np.array(partition.names(), object), found.n > 0
+    is_kept = np.isin(np.arange(len(found.n)), partition.left_out, invert=True)
+    names, has_rows = np.array(partition.names(), object), (found.n > 0) & is_kept
     if has_rows.sum() < 2:
         return Gap(
             value=None, ci=None, best=None, worst=None, reason=f"fewer than two slices have {metric.rows_needed}"
@@ -32,15 +50,15 @@ def gap(metric: Metric, partition: Partition, comparisons: int = 1) -> Gap:
 
     def limits(tail: float) -> stats.Limits:
         low, high = found.limits(tail / comparisons)
-        return low[has_rows], high[has_rows]
+        return scaled(low[has_rows]), scaled(high[has_rows])
 
-    values = found.values[has_rows]
+    values = scaled(found.values[has_rows])
     ranked = names[has_rows][np.argsort(-values if metric.lower_is_better else values, kind="stable")]
     ci = stats.gap_interval(values, limits, are_independent=not found.slices_share_users)
     widest = Gap(value=float(np.ptp(values)), ci=ci, best=ranked[-1], worst=ranked[0])
-    if has_rows.all():
+    if has_rows[is_kept].all():
         return widest
-    return widest.replace(reason=f"no {metric.rows_needed} for {listing(names[~has_rows], 3)}")
+    return widest.replace(reason=f"no {metric.rows_needed} for {listing(names[is_kept & ~has_rows], 3)}")
 
 
 def odds_gap(examples: Examples, partition: Partition, positive: int) -> Gap:

@@ -34,11 +34,14 @@ class Metric:
     lower_is_better: bool = False
     users: Column | None = None  # Rows of one user are not independent.
     by_run: np.ndarray | None = None  # With several training runs, `values` is the mean of these.
+    times: float = 1.0
 
 
 def across_runs(examples: Examples, values_of: Callable[[Examples], np.ndarray], form: Form, **details: Any) -> Metric:
     """The metric whose values in each run are given by `values_of`."""
-    return _of_runs([values_of(run) for run in examples.runs], form, users=examples.users, **details)
+    return _of_runs(
+        [values_of(run) for run in examples.runs], form, users=examples.users, times=examples.times, **details
+    )
 
 
 def _of_runs(runs: list[np.ndarray], form: Form, **details: Any) -> Metric:
@@ -57,7 +60,7 @@ def privacy_cost(examples: Examples) -> Metric:
     assert examples.baseline is not None
     pairs = zip(examples.runs, itertools.cycle(examples.baseline.runs))
     lost = [baseline.correct.astype(np.int8) - run.correct for run, baseline in pairs]
-    return _of_runs(lost, "difference", lower_is_better=True, users=examples.users)
+    return _of_runs(lost, "difference", lower_is_better=True, users=examples.users, times=examples.times)
 
 
 def selection_rate(examples: Examples, positive: int) -> Metric:
@@ -126,11 +129,11 @@ def estimate(metric: Metric, partition: Partition) -> Estimates:
         counted = metric.by_run if metric.counted is None else metric.by_run * metric.counted
         by_run = np.array([partition.count(run) for run in counted]) / np.maximum(n, 1)
     if metric.users is None:
-        return Estimates(metric, n, gains, losses, np.ones(len(n)), by_run=by_run)
+        return Estimates(metric, n, gains, losses, np.full(len(n), 1 / metric.times), by_run=by_run)
     rows = slice(None) if metric.counted is None else metric.counted
     slices, users = partition.codes[rows], metric.users.codes[rows]
     inflation = design_effects(metric.values[rows], users, slices, len(n))
-    return Estimates(metric, n, gains, losses, inflation, straddle(users, slices), by_run)
+    return Estimates(metric, n, gains, losses, inflation / metric.times, straddle(users, slices), by_run)
 
 
 def clearly_worse(first: Examples, second: Examples) -> bool:

@@ -1,7 +1,8 @@
 """The ways to divide rows: by class, by group, by intersection, and by class × group."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class Partition:
 
     codes: np.ndarray
     keys: list[dict[str, Any]]
+    left_out: tuple[int, ...] = ()  # Slices that no gap is about.
 
     @classmethod
     def whole(cls, rows: int) -> "Partition":
@@ -67,6 +69,20 @@ class Partitions:
             cells[title] = Partition(label * len(group.keys) + group.codes, keys)
         by_class = Partition(label, [{"class_name": name} for name in classes])
         return cls(by_class, groups, _intersect(columns) if cross else None, cells)
+
+    def only(self, is_kept: Callable[[dict[str, Any]], bool]) -> "Partitions":
+        """For gaps between the slices whose keys are kept. A column that is left with one group is left out too."""
+
+        def narrowed(each: Partition) -> Partition:
+            return replace(each, left_out=tuple(index for index, key in enumerate(each.keys) if not is_kept(key)))
+
+        groups = {title: narrowed(each) for title, each in self.groups.items()}
+        groups = {
+            title: each
+            for title, each in groups.items()
+            if not each.left_out or len(each.keys) - len(each.left_out) > 1
+        }
+        return Partitions(narrowed(self.classes), groups, self.intersection and narrowed(self.intersection), self.cells)
 
     def all_groups(self) -> list[Partition]:
         """Each column's groups, and then their intersections."""

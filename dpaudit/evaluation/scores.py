@@ -3,6 +3,7 @@
 Each metric comes with every row's influence on it, from which intervals follow for rows, users and pairs of models.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,6 +105,24 @@ _METRICS: dict[str, Callable[[np.ndarray, np.ndarray, int], Figure | None]] = {
 
 def score_fields(examples: Examples, rows: np.ndarray, positive: int | None, is_one_class: bool) -> dict[str, Any]:
     """A slice's fields. Among rows chosen by their true class, neither ranking nor calibration means anything."""
+    baselines = itertools.cycle(examples.baseline.runs if examples.baseline else [None])
+    by_run = [
+        _fields_of_run(run.beside(other), rows, positive, is_one_class)
+        for run, other in zip(examples.runs, baselines, strict=False)
+    ]
+    fields = dict(by_run[0])  # Its reliability curve stands for all.
+    for name in (
+        name.removesuffix("_ci") for name, ci in by_run[0].items() if name.endswith("_ci") and ci and len(by_run) > 1
+    ):
+        values = [run[name] for run in by_run]
+        low, high = np.mean([run[f"{name}_ci"] for run in by_run], 0).tolist()
+        most = 2.0 if name.startswith("brier") else 1.0
+        ci = stats.widen_for_seeds((low, high), values, -most if name.endswith("_cost") else 0, most)
+        fields |= {name: float(np.mean(values)), f"{name}_ci": ci}
+    return fields
+
+
+def _fields_of_run(examples: Examples, rows: np.ndarray, positive: int | None, is_one_class: bool) -> dict[str, Any]:
     assert examples.scores is not None
     event = positive if positive is not None and positive < examples.scores.shape[1] else 1
     label, scores = examples.label[rows], examples.scores[rows]

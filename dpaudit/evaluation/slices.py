@@ -1,5 +1,6 @@
 """Slices as results report them: counts, accuracy, loss and the cost of privacy, each with its interval."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,17 +50,22 @@ class Slice(Keyed):
     effective_n: float | None = None  # With users: the independent rows that would say as much about accuracy.
     accuracy: float | None
     ci: Interval | None
+    accuracy_by_run: list[float] | None = None  # If there were several.
     loss: float | None
     clean_accuracy: float | None = None  # Under attack: the same rows' accuracy without it.
     baseline_accuracy: float | None = None
     privacy_cost: float | None = None
     privacy_cost_ci: Interval | None = None
+    base_rate: float | None = None  # The share of rows that are positive.
     selection_rate: float | None = None
     selection_rate_ci: Interval | None = None
     true_positive_rate: float | None = None
     true_positive_rate_ci: Interval | None = None
     false_positive_rate: float | None = None
     false_positive_rate_ci: Interval | None = None
+    baseline_selection_rate: float | None = None
+    baseline_true_positive_rate: float | None = None
+    baseline_false_positive_rate: float | None = None
     # Where there are scores. A cost is positive if the baseline is better.
     auc: float | None = None
     auc_ci: Interval | None = None
@@ -80,6 +86,8 @@ class Slice(Keyed):
     def evidence(self) -> tuple[float, float]:
         """The hits and the independent rows behind `accuracy`."""
         assert self.accuracy is not None
+        if self.effective_n is None and self.accuracy_by_run:
+            return self.accuracy * self.n, self.n
         if self.effective_n is None:
             return round(self.accuracy * self.n), self.n
         return self.accuracy * self.effective_n, self.effective_n
@@ -108,16 +116,18 @@ def _metrics_of(examples: Examples, positive: int | None) -> dict[str, Metric]:
     """Every metric that this table allows, by its field in a `Slice`."""
     found = {"accuracy": metrics.accuracy(examples)}
     if examples.clean is not None:
-        found["clean_accuracy"] = Metric(examples.clean.correct, "mean")
+        found["clean_accuracy"] = metrics.across_runs(examples, lambda run: (run.clean or run).correct, "mean")
     if examples.loss is not None:
-        found["loss"] = Metric(examples.loss, "mean")
+        found["loss"] = metrics.across_runs(examples, lambda run: np.asarray(run.loss), "mean")
     if examples.baseline is not None:
-        found["baseline_accuracy"] = Metric(examples.baseline.correct, "mean")
+        found["baseline_accuracy"] = replace(metrics.accuracy(examples.baseline), form="mean")
         found["privacy_cost"] = metrics.privacy_cost(examples)
     if positive is not None:
-        found["selection_rate"] = metrics.selection_rate(examples, positive)
-        found["true_positive_rate"] = metrics.true_positive_rate(examples, positive)
-        found["false_positive_rate"] = metrics.false_positive_rate(examples, positive)
+        found["base_rate"] = Metric(examples.label == positive, "mean")
+        for rate in (metrics.selection_rate, metrics.true_positive_rate, metrics.false_positive_rate):
+            found[rate.__name__] = rate(examples, positive)
+            if examples.baseline is not None:
+                found[f"baseline_{rate.__name__}"] = replace(rate(examples.baseline, positive), form="mean")
     return found
 
 
@@ -133,6 +143,8 @@ def slices(examples: Examples, partition: Partition, positive: int | None = None
             columns["ci" if name == "accuracy" else f"{name}_ci"] = np.column_stack(found.limits()).tolist()
         if name == "accuracy" and metric.users is not None:
             columns["effective_n"] = found.effective_n.tolist()
+        if name == "accuracy" and found.by_run is not None:
+            columns["accuracy_by_run"] = found.by_run.T.tolist()
         for index, n in enumerate(found.n.tolist()):
             rows[index] |= {field: values[index] if n else None for field, values in columns.items()}
             if not n:
@@ -145,7 +157,7 @@ def _slice(fields: dict[str, Any], reasons: list[str]) -> Slice:
         reasons = ["no test rows"]
     elif fields["loss"] is None:
         reasons = [*reasons, "no loss was computed"]
-    return Slice(**fields, reason="; ".join(reasons)) if reasons else Slice(**fields)
+    return Slice(**fields, reason="; ".join(dict.fromkeys(reasons))) if reasons else Slice(**fields)
 
 
 def overall(examples: Examples, positive: int | None = None) -> Slice:

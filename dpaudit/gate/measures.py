@@ -42,12 +42,13 @@ def lowest_accuracy(slices: list[Slice]) -> Measure:
     """The accuracy of the worst slice."""
     measured = [each for each in slices if each.accuracy is not None]
     if not measured:
-        return Measure(doubt=_NO_GROUPS)
+        return Measure(doubt=slices[0].reason if slices else _NO_GROUPS)
     worst = worst_slice(measured)
     hits, n = np.array([each.evidence for each in measured]).T
+    by_run = np.array([each.accuracy_by_run for each in measured]).T if worst.accuracy_by_run else None
     return Measure(
         worst.accuracy,
-        stats.minimum_interval(hits, n),
+        stats.minimum_interval(hits, n, by_run),
         subject=worst.title if len(slices) > 1 else None,
         doubt=next((f"no test rows for {each.title}" for each in slices if not each.n), None),
     )
@@ -93,6 +94,20 @@ def widest_gap(disparity: Disparity, gaps: dict[str, Gap] | None, if_none: str =
     return Measure(measured[name].value, (low, high), f"{name}: {measured[name].worst}", doubt)
 
 
+def lowest_ratio(disparity: Disparity, ratios: dict[str, Gap] | None) -> Measure:
+    """The lowest of some named ratios, which is the widest of their distances from 1."""
+    gaps = {
+        name: each
+        if each.ci is None or each.value is None
+        else each.replace(value=1 - each.value, ci=(1 - each.ci[1], 1 - each.ci[0]))
+        for name, each in (ratios or {}).items()
+    }
+    found = rate_gap(disparity, gaps)
+    if found.value is None or found.ci is None:
+        return found
+    return replace(found, value=1 - found.value, ci=(1 - found.ci[1], 1 - found.ci[0]))
+
+
 def intersection_gap(disparity: Disparity) -> Measure:
     """The accuracy gap between intersections of groups."""
     gap = disparity.gaps.intersection
@@ -116,7 +131,8 @@ def privacy_cost_gap(disparity: Disparity) -> Measure:
     costs = disparity.gaps.privacy_cost
     if costs is None or disparity.baseline is None:
         return Measure(doubt=_NO_BASELINE)
-    gaps = {"class": costs.by_class} | {f"group {title}": gap for title, gap in costs.group.items()}
+    gaps = {"class": costs.by_class} if len(disparity.by_class) > 1 or not costs.group else {}
+    gaps |= {f"group {title}": gap for title, gap in costs.group.items()}
     measure = widest_gap(disparity, gaps)
     return replace(measure, doubt=measure.doubt or disparity.baseline.problem)
 
@@ -129,7 +145,7 @@ def lowest_robust_accuracy(at: AtRadius, slices: list[Slice]) -> Measure:
     return replace(measure, doubt=f"masked gradients: {at.masked_gradients}") if at.masked_gradients else measure
 
 
-def lowest_ratio(fnr: Fnr) -> Measure:
+def lowest_fnr(fnr: Fnr) -> Measure:
     """The lowest feature-to-noise ratio of a class or cell."""
     signals = [*fnr.by_class, *fnr.by_cell]
     doubt = next((f"{each.title}: {each.reason}" for each in signals if each.reason), None)

@@ -1,46 +1,101 @@
-"""Reading a policy, and judging figures by it."""
+"""Judging figures by a policy."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
 
 from dpaudit.audits.figures import Figures
-from dpaudit.config.values import NonNegative
-from dpaudit.config.yaml_file import read_mapping
+from dpaudit.data.names import name_key
+from dpaudit.data.table import header_key
 from dpaudit.errors import InputError, suggest
+from dpaudit.evaluation.slices import Keyed, Slice
+from dpaudit.gate import scopes
 from dpaudit.gate.measures import Measure
 from dpaudit.gate.rules import RULES
 from dpaudit.notices import Notice
-from dpaudit.notices.caveats import CAVEATS
 from dpaudit.privacy.statement import Privacy
 from dpaudit.results import Check, Verdict
 
+Limits = Mapping[str, float]
 FORBID = "forbid_caveats"
 _ROWS_MAY_BE_MISSING = {"rows-unexplained", "quotes-suspect", "dash-labels"}
 _NOT_ABOUT_ROWS = {"max_epsilon", "max_delta", "max_epsilon_rise", FORBID}
-_SPELLINGS = {"max_equalised_odds_gap": "max_equalized_odds_gap"}
+_MULTIPLES = [2 ** (step / 6) for step in range(1, 61)]  # Of the test rows, up to about a thousand times.
 
 
 @dataclass(frozen=True)
 class Policy:
     """The limit of each rule. `max_gap` stands for the gap between classes and, if there are groups, between those."""
 
-    limits: Mapping[str, float] = field(default_factory=dict)
+    limits: Limits = field(default_factory=dict)
     max_gap: float | None = None
     point_estimates: bool = False
     forbidden: tuple[str, ...] = ()  # The codes of caveats.
+    least_size: int = 0  # Slices with fewer test rows are left out.
+    columns: Mapping[str, Limits] = field(default_factory=dict)  # Further limits, for one column's groups.
+    slices: Mapping[str, Limits] = field(default_factory=dict)
 
-    def judge(self, figures: Figures) -> list[Check]:
-        """One check for each rule."""
+    def judge(self, figures: Figures, counts_rows: bool = True) -> list[Check]:
+        """One check for each rule. With `counts_rows`, an undecided one says how many more rows would decide it."""
         limits = dict(self.limits)
         if self.max_gap is not None:
             limits["max_class_gap"] = self.max_gap
             if figures.disparity and figures.disparity.gaps.group:
                 limits["max_group_gap"] = self.max_gap
-        checks = [self._check(rule, limit, RULES[rule].measure(figures)) for rule, limit in limits.items()]
+        every = _slices_of(figures)
+        small = [each for each in every if each.n < self.least_size]
+        titles = {each.title for each in small}
+        kept = scopes.without(figures, lambda each: each.title in titles) if small else figures
+        checks = self._checks(limits, kept, small, counts_rows)
+        for name, own in self.columns.items():
+            column = _column_named(name, every)
+            narrowed = scopes.without(kept, lambda each: list(each.group or ()) != [column])  # noqa: B023
+            left_out = [each for each in small if list(each.group or ()) == [column]]
+            checks += [each.replace(scope=column) for each in self._checks(own, narrowed, left_out, counts_rows)]
+        for name, own in self.slices.items():
+            title = _slice_named(name, every)
+            found = self._checks(own, scopes.as_whole(figures, title), [], counts_rows, _rows_of(figures))
+            checks += [each.replace(scope=title) for each in found]
         return [*checks, self._check_caveats(figures.privacy)] if self.forbidden else checks
+
+    def _checks(
+        self,
+        limits: Limits,
+        figures: Figures,
+        small: list[Slice],
+        counts_rows: bool,
+        rows: Mapping[str, int] | None = None,
+    ) -> list[Check]:
+        checks = []
+        for name, limit in limits.items():
+            rule = RULES[name]
+            measure, left_out = rule.measure(figures), [each.title for each in small if rule.concerns(each)]
+            verdict, reason = self._verdict(name, limit, measure)
+            check = Check(rule=name, limit=limit, value=measure.value, ci=measure.ci, verdict=verdict)
+            if measure.value is None and left_out and getattr(figures, rule.section):
+                reason = f"too few slices have {self.least_size:,} test rows or more"
+            elif verdict == "inconclusive" and reason is None:
+                count = (rows or _rows_of(figures)).get(rule.section) if counts_rows else None
+                more = count and self._more_rows(name, limit, figures, measure, count)
+                check, reason = check.with_known(more_rows=more), _why_undecided(more, count, figures)
+            checks.append(check.with_known(subject=measure.subject, reason=reason, left_out=left_out or None))
+        return checks
+
+    def _more_rows(self, rule: str, limit: float, figures: Figures, measure: Measure, rows: int) -> int | None:
+        """To two figures, if the estimates stay as they are."""
+
+        def decides(times: float) -> bool:
+            assert measure.value is not None and measure.ci is not None
+            if RULES[rule].section == "membership":
+                low, high = (measure.value + (end - measure.value) / times**0.5 for end in measure.ci)
+                return not low <= limit <= high
+            return self._verdict(rule, limit, RULES[rule].measure(scopes.enlarged(figures, times)))[0] != "inconclusive"
+
+        position = bisect_left(_MULTIPLES, True, key=decides)
+        if position == len(_MULTIPLES):
+            return None
+        return max(1, math.ceil(float(f"{rows * (_MULTIPLES[position] - 1):.2g}")))
 
     def _check_caveats(self, privacy: Privacy) -> Check:
         """A model without an ε has no caveats, which is no merit."""
@@ -52,15 +107,10 @@ class Policy:
             return check.replace(value=len(found), verdict="fail", reason=f"it bears {', '.join(found)}")
         return check.replace(value=0)
 
-    def _check(self, rule: str, limit: float, measure: Measure) -> Check:
-        verdict, reason = self._verdict(rule, limit, measure)
-        check = Check(rule=rule, limit=limit, value=measure.value, ci=measure.ci, verdict=verdict)
-        return check.with_known(subject=measure.subject, reason=reason)
-
     def _verdict(self, rule: str, limit: float, measure: Measure) -> tuple[Verdict, str | None]:
         """A rule passes if its whole interval is within the limit, and fails if the whole of it is beyond."""
         if measure.value is None:
-            return "fail" if measure.fails else "inconclusive", measure.doubt
+            return "fail" if measure.fails else "inconclusive", measure.doubt or "it could not be measured"
         ends = (measure.value,) if self.point_estimates or measure.ci is None else measure.ci
         slack = 1e-12 * limit  # 0.8 - 0.7 is a hair above 0.1 in floating point.
         if rule.startswith("max_"):
@@ -71,7 +121,63 @@ class Policy:
             return "fail", measure.doubt
         if all(within) and not measure.doubt:
             return "pass", None
-        return "inconclusive", measure.doubt or "the interval spans the limit; more test rows would decide it"
+        return "inconclusive", measure.doubt
+
+
+def _why_undecided(more: int | None, rows: int | None, figures: Figures) -> str:
+    text = "the interval spans the limit"
+    if more:
+        return f"{text}; about {more:,} more test rows would decide it, if the estimates hold"
+    if not rows:
+        return text
+    if figures.disparity and figures.disparity.runs > 1:
+        return f"{text}, and more test rows alone would not decide it; raise --seeds"
+    return f"{text}, which is too near the estimate for any likely number of test rows to decide it"
+
+
+def _rows_of(figures: Figures) -> dict[str, int]:
+    """The test rows behind each audit."""
+    rows = {"disparity": figures.disparity.overall.n} if figures.disparity else {}
+    if figures.attack:
+        rows["attack"] = figures.attack.clean.n
+    if figures.membership:
+        rows["membership"] = figures.membership.attacks[0].non_members + figures.membership.population
+    return rows
+
+
+def _slices_of(figures: Figures) -> list[Slice]:
+    found = figures.disparity
+    return [*found.by_class, *found.by_group, *found.by_cell] if found else []
+
+
+def _column_named(name: str, slices: list[Slice]) -> str:
+    """Without slices, every rule about them is undecided anyway."""
+    columns = list(dict.fromkeys(column for each in slices for column in each.group or ()))
+    found = next((column for column in columns if header_key(column) == header_key(name)), None)
+    if found is None and slices:
+        hint = suggest(name, columns) if columns else "Pass it to --group."
+        raise InputError(f"The policy sets limits for the column {name!r}, which is not a group. {hint}")
+    return found or name
+
+
+def _slice_named(name: str, slices: list[Slice]) -> str:
+    """The title of the slice that `sex=Female` or `class=>50K, sex=Female` means."""
+
+    def spelt(text: str) -> list[str]:
+        return sorted(name_key(part.replace("=", "").replace(" ", "")) for part in text.split(","))
+
+    found = [each for each in slices if spelt(as_written(each)) == spelt(name)]
+    found = [each for each in found if as_written(each) == name] or found
+    if len(found) != 1 and slices:
+        hint = suggest(name, map(as_written, found or slices))
+        raise InputError(f"The policy sets limits for {name!r}, which names {len(found) or 'no'} slices here. {hint}")
+    return found[0].title if found else name
+
+
+def as_written(each: Keyed) -> str:
+    """A slice as a policy names it."""
+    parts = {} if each.class_name is None else {"class": each.class_name}
+    return ", ".join(f"{column}={value}" for column, value in (*parts.items(), *(each.group or {}).items()))
 
 
 def doubted(checks: list[Check], warnings: list[Notice]) -> list[Check]:
@@ -83,41 +189,3 @@ def doubted(checks: list[Check], warnings: list[Notice]) -> list[Check]:
         check.replace(**undecided) if check.verdict == "pass" and check.rule not in _NOT_ABOUT_ROWS else check
         for check in checks
     ]
-
-
-def read_policy(path: str) -> tuple[dict[str, float], list[str]]:
-    """The limit of each rule in a policy file, and the caveats that it forbids."""
-    written = read_mapping(path)
-    if not written:
-        raise InputError(f"The policy {path} has no rules. Add one, such as `max_epsilon: 3`.")
-    forbidden = _codes(written.pop(FORBID), path) if FORBID in written else []
-    limits = {}
-    for spelling, text in written.items():
-        rule = _SPELLINGS.get(spelling, spelling)
-        if rule not in RULES:
-            raise InputError(f"{path} has an unknown rule {rule!r}. {suggest(rule, [*RULES, FORBID])}")
-        if rule in limits:
-            raise InputError(f"{path} sets {rule} twice, in two spellings. Keep one.")
-        limits[rule] = _limit(rule, text, path)
-    return limits, forbidden
-
-
-def _codes(written: Any, path: str) -> list[str]:
-    items = written.split(",") if isinstance(written, str) else written
-    if not isinstance(items, list) or not items:
-        raise InputError(f"In {path}, {FORBID} needs a list of codes, such as [seeded, columns-from-data].")
-    codes = [str(item).strip().lower().replace("_", "-") for item in items]
-    for code in codes:
-        if code not in CAVEATS:
-            raise InputError(f"In {path}, {FORBID} names an unknown caveat {code!r}. {suggest(code, CAVEATS)}")
-    return codes
-
-
-def _limit(rule: str, text: Any, path: str) -> float:
-    try:
-        limit = TypeAdapter(NonNegative).validate_python(text)
-    except ValidationError:
-        raise InputError(f"In {path}, {rule} needs a number of 0 or more; got {text!r}.") from None
-    if RULES[rule].is_share and limit > 1:
-        raise InputError(f"In {path}, {rule} is a fraction, so {text} is too large. Write 0.05 or 5%.")
-    return limit

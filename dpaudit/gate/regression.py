@@ -1,6 +1,7 @@
 """Comparing an audit with an earlier report."""
 
 import json
+import math
 from typing import Any
 
 from dpaudit import stats
@@ -74,7 +75,10 @@ def _drop(name: str, old: Slice, new: Slice, comparisons: int) -> Check:
     assert old.accuracy is not None and new.accuracy is not None
     (old_hits, old_n), (new_hits, new_n) = old.evidence, new.evidence
     ci = stats.difference_interval((old_hits, new_hits), (old_n, new_n), stats.TAIL / comparisons)
-    check = Check(rule=_DROP, limit=0, value=old.accuracy - new.accuracy, ci=ci, verdict="pass", subject=name)
+    drop = old.accuracy - new.accuracy
+    margin = stats.margin_between_runs(old.accuracy_by_run or (), new.accuracy_by_run or (), stats.TAIL / comparisons)
+    ci = max(-1.0, drop - math.hypot(drop - ci[0], margin)), min(1.0, drop + math.hypot(ci[1] - drop, margin))
+    check = Check(rule=_DROP, limit=0, value=drop, ci=ci, verdict="pass", subject=name)
     return check.replace(verdict="fail") if stats.clearly_above(ci, 0) else check
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from dpaudit.audits.figures import Figures
+from dpaudit.evaluation.slices import Keyed
 from dpaudit.gate import measures
 from dpaudit.gate.measures import Measure
 
@@ -19,6 +20,18 @@ class Rule:
     read: Callable[[Any], Measure]
     help: str
     is_share: bool = True
+    over: Literal["classes", "groups", "cells", "intersections", "classes and groups"] | None = None  # Its slices.
+
+    @property
+    def suits_one_slice(self) -> bool:
+        """Whether it is about all test rows together, so that one slice can stand in their place."""
+        return self.over is None and self.section in ("disparity", "attack")
+
+    def concerns(self, each: Keyed) -> bool:
+        """Whether its figure is taken over this slice."""
+        if each.class_name is not None:
+            return self.over in (("cells",) if each.group else ("classes", "classes and groups"))
+        return self.over in (("intersections",) if each.is_intersection else ("groups", "classes and groups"))
 
     def measure(self, figures: Figures) -> Measure:
         """The rule's figure, or a doubt if its audit did not run."""
@@ -38,42 +51,81 @@ RULES = {
     "max_delta": Rule("privacy", lambda privacy: measures.privacy_figure(privacy, privacy.delta), "δ."),
     "min_accuracy": Rule("disparity", lambda found: measures.lowest_accuracy([found.overall]), "Overall accuracy."),
     "min_class_accuracy": Rule(
-        "disparity", lambda found: measures.lowest_accuracy(found.by_class), "The worst class's accuracy."
+        "disparity",
+        lambda found: measures.lowest_accuracy(found.by_class),
+        "The worst class's accuracy.",
+        over="classes",
     ),
     "min_group_accuracy": Rule(
         "disparity",
         lambda found: measures.lowest_accuracy(found.single_groups),
         "The worst group's accuracy, in any one column.",
+        over="groups",
     ),
     "min_cell_accuracy": Rule(
-        "disparity", lambda found: measures.lowest_accuracy(found.by_cell), "The worst accuracy of a class in a group."
+        "disparity",
+        lambda found: measures.lowest_accuracy(found.by_cell),
+        "The worst accuracy of a class in a group.",
+        over="cells",
     ),
     "max_class_gap": Rule(
         "disparity",
         lambda found: measures.widest_gap(found, {"class": found.gaps.by_class}),
         "The accuracy gap between classes.",
+        over="classes",
     ),
     "max_group_gap": Rule(
         "disparity",
         lambda found: measures.widest_gap(found, found.gaps.group),
         "The widest accuracy gap between one column's groups.",
+        over="groups",
     ),
-    "max_intersection_gap": Rule("disparity", measures.intersection_gap, "The accuracy gap between intersections."),
+    "max_intersection_gap": Rule(
+        "disparity", measures.intersection_gap, "The accuracy gap between intersections.", over="intersections"
+    ),
     "max_demographic_parity_gap": Rule(
-        "disparity", lambda found: measures.rate_gap(found, found.gaps.demographic_parity), "The gap in selection rate."
+        "disparity",
+        lambda found: measures.rate_gap(found, found.gaps.demographic_parity),
+        "The gap in selection rate.",
+        over="groups",
     ),
     "max_equalized_odds_gap": Rule(
         "disparity",
         lambda found: measures.rate_gap(found, found.gaps.equalized_odds),
         "The larger of the true- and false-positive rate gaps.",
+        over="groups",
+    ),
+    "min_demographic_parity_ratio": Rule(
+        "disparity",
+        lambda found: measures.lowest_ratio(found, found.gaps.demographic_parity_ratio),
+        "A column's lowest selection rate over its highest. 0.8 is the four-fifths rule.",
+        over="groups",
+    ),
+    "min_equal_opportunity_ratio": Rule(
+        "disparity",
+        lambda found: measures.lowest_ratio(found, found.gaps.equal_opportunity_ratio),
+        "The same, of the true-positive rates.",
+        over="groups",
+    ),
+    "min_group_accuracy_ratio": Rule(
+        "disparity",
+        lambda found: measures.lowest_ratio(found, found.gaps.accuracy_ratio),
+        "The same, of the accuracies.",
+        over="groups",
     ),
     "max_privacy_cost": Rule("disparity", measures.privacy_cost, "The overall accuracy lost to privacy."),
     "max_privacy_cost_gap": Rule(
-        "disparity", measures.privacy_cost_gap, "The widest gap in that loss, between classes or groups."
+        "disparity",
+        measures.privacy_cost_gap,
+        "The widest gap in that loss, between classes or groups.",
+        over="classes and groups",
     ),
     "min_auc": Rule("disparity", lambda found: measures.worst_score([found.overall], "auc"), "The overall AUC."),
     "min_group_auc": Rule(
-        "disparity", lambda found: measures.worst_score(found.single_groups, "auc"), "The same, for the worst group."
+        "disparity",
+        lambda found: measures.worst_score(found.single_groups, "auc"),
+        "The same, for the worst group.",
+        over="groups",
     ),
     "max_auc_cost": Rule(
         "disparity", lambda found: measures.score_cost(found, "auc"), "How much worse it is than the baseline's."
@@ -82,7 +134,10 @@ RULES = {
         "disparity", lambda found: measures.worst_score([found.overall], "brier"), "The overall Brier score."
     ),
     "max_group_brier": Rule(
-        "disparity", lambda found: measures.worst_score(found.single_groups, "brier"), "The same, for the worst group."
+        "disparity",
+        lambda found: measures.worst_score(found.single_groups, "brier"),
+        "The same, for the worst group.",
+        over="groups",
     ),
     "max_brier_cost": Rule(
         "disparity", lambda found: measures.score_cost(found, "brier"), "How much worse it is than the baseline's."
@@ -96,6 +151,7 @@ RULES = {
         "disparity",
         lambda found: measures.worst_score(found.single_groups, "calibration_error"),
         "The same, for the worst group.",
+        over="groups",
     ),
     "max_calibration_error_cost": Rule(
         "disparity",
@@ -111,9 +167,10 @@ RULES = {
         "attack",
         lambda attack: measures.lowest_robust_accuracy(attack.results[-1], attack.results[-1].single_groups),
         "The same, for the worst group.",
+        over="groups",
     ),
     "min_fnr": Rule(
-        "fnr", measures.lowest_ratio, "The lowest feature-to-noise ratio of a class or cell.", is_share=False
+        "fnr", measures.lowest_fnr, "The lowest feature-to-noise ratio of a class or cell.", is_share=False
     ),
     "max_membership_auc": Rule("membership", measures.best_auc, "The best membership attack's AUC."),
     "max_membership_tpr": Rule(

@@ -179,6 +179,8 @@ WARNINGS = {
         "The noise multiplier is {measured:.3g}, well above the {claimed:.3g} claimed. That costs accuracy, or else "
         "the probes fell short of the clip norm."
     ),
+    "warnings-withheld": "--min-cell withheld warnings that quote the rows ({codes:list12}). Leave it out to see them.",
+    "cells-not-hidden": "{command} cannot hide small cells, so the config's min_cell was not applied.",
     # Studies.
     "attack-not-run": "No attack was run. {reason}",
     "robust-accuracy-too-high": "Some robust accuracies may be too high: {reason}.",

@@ -33,6 +33,7 @@ class Privacy(Record):
     accountant: str | None
     caveats: list[str]
     notices: list[Notice] = Field(default_factory=list)  # The same caveats, with their codes.
+    mu: float | None = None  # Of the Gaussian entries, for δ down to 1e-10. It is computed when a model is saved.
     unit: str = "record"
     neighbours: str | None = None
     batch_size: float | None = None
@@ -80,6 +81,10 @@ class Privacy(Record):
     def is_non_private(self) -> bool:
         """Whether the model is known to have had no noise."""
         return self.noise_multiplier == 0
+
+    def borne_ledgers(self) -> list[Ledger]:
+        """All that the people of each stage have borne."""
+        return [stage.borne_ledger for stage in self.stages or ()] or [self.ledger or ()]
 
     def with_caveats(self, *added: Notice) -> "Privacy":
         """A copy that also bears these caveats, each once."""

@@ -10,21 +10,16 @@ from dpaudit.audits.fnr.result import Signal
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.evaluation.slices import Slice
 from dpaudit.evaluation.worst import large_enough, worst_slice
+from dpaudit.report.labels import labels
 from dpaudit.studies.pretrain.result import AtShift
 from dpaudit.text import printable
 
 BLUE, RED, GREY = "#1f5fa8", "#c2410c", "#6b7280"
 
 
-def short(name: str) -> str:
-    """A name that fits beside an axis."""
-    name = printable(name)
-    return name if len(name) <= 28 else name[:27] + "…"
-
-
 def name_rows(axes: Any, names: Sequence[str]) -> None:
     """Label a plot that has a row for each name, from the top down."""
-    axes.set_yticks(range(len(names)), [short(name) for name in names])
+    axes.set_yticks(range(len(names)), labels(names))
     axes.set(ylim=(len(names) - 0.5, -0.5))
 
 
@@ -81,7 +76,7 @@ def reliability_curves(slices: Sequence[Slice], axes: Any) -> None:
         (line,) = axes.plot(100 * predicted, 100 * observed, linewidth=1)
         axes.scatter(100 * predicted, 100 * observed, s=6 + 120 * n / each.n, color=line.get_color())
         lines.append(line)
-    axes.legend(lines, [short(each.name or "overall") for each in slices], loc="upper left")
+    axes.legend(lines, labels([each.name or "overall" for each in slices]), loc="upper left")
     axes.set(xlabel="Predicted probability (%)", ylabel="Came about (%)")
 
 
@@ -98,10 +93,10 @@ def cost_against_ratio(pairs: Sequence[tuple[float, Slice]], axes: Any) -> None:
     values, bars = error_bars([each.privacy_cost for _, each in pairs], [each.privacy_cost_ci for _, each in pairs])
     axes.errorbar([ratio for ratio, _ in pairs], values, yerr=bars, fmt="o", color=BLUE, ecolor="#a9bfdc", capsize=2)
     named = sorted(pairs, key=lambda pair: -(pair[1].privacy_cost or 0))[:3]
-    for index, (ratio, each) in enumerate(named):
+    for index, ((ratio, each), label) in enumerate(zip(named, labels([each.name for _, each in named]), strict=True)):
         if (each.privacy_cost or 0) > 0:
             place = (ratio, 100 * (each.privacy_cost or 0))
-            axes.annotate(short(each.name), place, xytext=(6, 5 - 6 * index), textcoords="offset points", fontsize=8)
+            axes.annotate(label, place, xytext=(6, 5 - 6 * index), textcoords="offset points", fontsize=8)
     axes.axhline(0, color=GREY, linewidth=0.8)
     log_axis(axes.xaxis)
     axes.set(xlabel="Effective feature-to-noise ratio", ylabel="Cost of privacy (points)")
@@ -129,10 +124,11 @@ def robustness_curves(result: Robustness, axes: Any) -> None:
             color=GREY,
             label="baseline",
         )
-    worst = worst_slice(large_enough(result.results[-1].measured_slices))
-    at_each_radius = [each for at in result.results for each in at.measured_slices if each.key() == worst.key()]
-    curve = [100 * (each.accuracy or 0) for each in at_each_radius]
-    axes.plot(radii[1:], curve, "s-", color=RED, label=f"worst: {short(worst.name)}")
+    if result.results[-1].measured_slices:
+        worst = worst_slice(large_enough(result.results[-1].measured_slices))
+        at_each_radius = [each for at in result.results for each in at.measured_slices if each.key() == worst.key()]
+        curve = [100 * (each.accuracy or 0) for each in at_each_radius]
+        axes.plot(radii[1:], curve, "s-", color=RED, label=f"worst: {labels([worst.name])[0]}")
     axes.set(xlabel=f"Radius ({result.results[0].norm})", ylabel="Accuracy (%)", ylim=(-2, 102))
     axes.legend()
 
@@ -151,11 +147,11 @@ def pretrain_curves(results: Sequence[AtShift], axes: Any) -> None:
 
 def estimate_curves(curves: dict[str, list[tuple[float, Any]]], x: str, y: str, scale: float, axes: Any) -> None:
     """A sweep's means against one setting, a curve for each name."""
-    for name, pairs in curves.items():
+    for label, pairs in zip(labels(list(curves)), curves.values(), strict=True):
         if pairs := sorted(pairs, key=lambda pair: pair[0]):
             values, bars = error_bars([e.mean for _, e in pairs], [e.ci or (e.mean, e.mean) for _, e in pairs])
             places = [place for place, _ in pairs]
-            axes.errorbar(places, values * scale / 100, yerr=bars * scale / 100, fmt="o-", capsize=2, label=short(name))
+            axes.errorbar(places, values * scale / 100, yerr=bars * scale / 100, fmt="o-", capsize=2, label=label)
     axes.set(xlabel=printable(x), ylabel=y)
     if x == "ε" and min(place for pairs in curves.values() for place, _ in pairs) > 0:
         log_axis(axes.xaxis)
@@ -183,7 +179,7 @@ def image_grid(images: Sequence[Any], axes: Any, columns: int = 6) -> None:
         )
         pixels = np.moveaxis(image.pixels[:3] if len(image.pixels) >= 3 else image.pixels[:1], 0, -1).astype(float)
         cell.imshow((pixels - pixels.min()) / (np.ptp(pixels) or 1), cmap="gray")
-        cell.set_title(short(image.caption), fontsize=7)
+        cell.set_title(labels([image.caption])[0], fontsize=7)
         cell.axis("off")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
 from dpaudit.report.machine import render_csv, render_json, render_junit
-from dpaudit.report.pages import render_html, render_markdown
+from dpaudit.report.pages import render_html, render_markdown, report_date
 from dpaudit.report.pictures import render_picture
 from dpaudit.results import Result
 
@@ -25,6 +25,7 @@ FORMATS: dict[str, Callable[[Result], str | bytes]] = {
 def check_formats(paths: Iterable[str | Path]) -> None:
     """Refuse a report whose extension names no format."""
     for path in paths:
+        report_date()  # It may be set wrongly too.
         if Path(path).suffix.lower() not in FORMATS:
             raise InputError(f"--report {path} has no known extension. Use one of {', '.join(FORMATS)}.")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from dpaudit.report.views.common import check_note
+from dpaudit.report.views.common import check_note, handling_notes
 from dpaudit.results import Result
 from dpaudit.text import inert, printable
 
@@ -74,13 +74,15 @@ def render_junit(result: Result) -> str:
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, name=f"dpaudit {result.command}")
     for check in result.checks:
-        repeats = sum(other.rule == check.rule for other in result.checks) > 1 and check.subject
-        name = printable(f"{check.rule} ({check.subject})" if repeats else check.rule)
+        repeats = sum(other.rule == check.rule for other in result.checks) > 1
+        about = check.scope or (check.subject if repeats else None)
+        name = printable(f"{check.rule} ({about})" if about else check.rule)
         case = ElementTree.SubElement(suite, "testcase", name=name, classname=f"dpaudit.{result.command}")
         if check.verdict in tags:
             value = "not measured" if check.value is None else f"{check.value:.4g}"
             message = printable(f"{value} against the limit {check.limit:g}. {check_note(check)}".strip())
             ElementTree.SubElement(case, tags[check.verdict], type=check.verdict, message=message).text = message
+    ElementTree.SubElement(suite, "system-out").text = " ".join(handling_notes(result))
     ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, result.warnings))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

@@ -1,40 +1,82 @@
 """A result as a page, in Markdown or HTML, for a reader who never ran the tool."""
 
 import base64
+import os
 import re
+from datetime import UTC, datetime
 
+from dpaudit.errors import InputError
 from dpaudit.report import views
-from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page, rounded_up
 from dpaudit.report.pictures import render_plots
-from dpaudit.report.views.common import privacy_blocks
+from dpaudit.report.views.common import handling_notes, privacy_blocks
 from dpaudit.results import Result
 from dpaudit.text import printable
 from dpaudit.version import __version__
 
 _GUIDE = (
     "A smaller ε means stronger privacy: it bounds how much any one training record can change what is released. "
-    "Intervals (CI) are 95% intervals for the choice of test rows; training again would add some spread. "
-    "A point is one percentage point."
+    "A CI is a 95% interval, and a point is one percentage point."
 )
+# What dpaudit itself quotes, and any bare flag. Other backticks are the user's own text.
+_CODE = re.compile(
+    r"`((?:--[a-z]|(?:dpaudit|audit|pip) |[a-z_]+[:=(]|(?:classes|categories|ranges)(?=`))[^`]*)`"
+    r"|(?<![\w-])(--[a-z][a-z-]*[a-z])"
+)
+
+
+def report_date() -> str:
+    """Today, or the day that SOURCE_DATE_EPOCH names, so that a build can be repeated."""
+    fixed = os.environ.get("SOURCE_DATE_EPOCH")
+    try:
+        return (datetime.fromtimestamp(int(fixed), UTC) if fixed else datetime.now(UTC)).date().isoformat()
+    except (ValueError, OverflowError, OSError):
+        raise InputError(f"SOURCE_DATE_EPOCH is {fixed!r}. It must be a whole number of seconds.") from None
+
+
+def _judged(result: Result) -> str:
+    """What the page is about, in a line."""
+    setup, signature = result.setup, f"Made by dpaudit {__version__} on {report_date()}."
+    if "test data" not in setup or result.command == "fnr":
+        return signature
+    epsilon = result.privacy.epsilon
+    privacy = "" if epsilon is None else f" at ε = {rounded_up(epsilon)}"
+    return (
+        f"Model: {setup['model']}{privacy}, which predicts {setup['label']}. "
+        f"Judged on {setup['test rows']} test rows of {setup['test data']}. {signature}"
+    )
+
+
+def _parts(text: str) -> list[tuple[str, bool]]:
+    """The pieces of a text, each with whether it is code."""
+    pieces = _CODE.split(printable(text))
+    return [(piece, index % 3 > 0) for index, piece in enumerate(pieces) if piece]
 
 
 def page_blocks(result: Result) -> list[Block]:
     """A page is read from the top, so the verdict and findings come first."""
     body = on_page(views.body(result))
     lead = 2 if result.command == "audit" else 0  # The findings and their heading.
-    blocks = [*views.verdict(result), *body[:lead], *views.rules(result)]
+    blocks: list[Block] = [Text(_judged(result), "quiet"), *(Text(note, "notice") for note in handling_notes(result))]
+    blocks += [*views.verdict(result), *body[:lead], *views.rules(result)]
     if not views.stands_alone(result):
         blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
     if result.warnings:
         blocks += [Heading("Warnings"), Bullets(result.warnings)]
-    setup = [[key, value] for key, value in (result.setup | {"dpaudit": __version__}).items()]
-    return [*blocks, *body[lead:], Heading("Settings"), Table(["Setting", "Value"], setup, labels=2)]
+    setup = [[key, value] for key, value in result.setup.items()]
+    if not setup:
+        return [*blocks, *body[lead:]]
+    return [*blocks, *body[lead:], Heading("Settings"), Table(["Setting", "Value"], setup, labels=2, whole=True)]
 
 
 def _escape(text: str) -> str:
     text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
     return re.sub(r"@(?=\w)", "@&#8203;", text)  # In a pull request, @name would notify somebody.
+
+
+def _prose(text: str) -> str:
+    return "".join(f"`{piece}`" if is_code else _escape(piece) for piece, is_code in _parts(text))
 
 
 def render_markdown(result: Result) -> str:
@@ -44,9 +86,9 @@ def render_markdown(result: Result) -> str:
         if isinstance(block, Heading):
             parts.append(f"## {block.text}")
         elif isinstance(block, Text):
-            parts.append(_escape(block.text) if block.style in ("plain", "quiet") else f"**{_escape(block.text)}**")
+            parts.append(_prose(block.text) if block.style in ("plain", "quiet") else f"**{_prose(block.text)}**")
         elif isinstance(block, Bullets) and block.items:
-            parts.append("\n".join(f"- {_escape(item)}" for item in block.items))
+            parts.append("\n".join(f"- {_prose(item)}" for item in block.items))
         elif isinstance(block, Table):
             parts += _markdown_table(block)
     return "\n\n".join(parts) + "\n"
@@ -76,8 +118,8 @@ def render_html(result: Result) -> str:
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # Markup is ready as it is.
     )
     blocks = [(type(block).__name__, block) for block in page_blocks(result)]
     template = environment.get_template("report.html")
-    return template.render(title=views.title(result), setup=result.setup, blocks=blocks, picture=picture)
+    return template.render(title=views.title(result), parts=_parts, blocks=blocks, picture=picture)

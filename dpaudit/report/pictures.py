@@ -7,6 +7,7 @@ from typing import Any
 
 from dpaudit.report import views
 from dpaudit.report.blocks import Plot, Text, on_page
+from dpaudit.report.views.common import handling_notes
 from dpaudit.results import Result
 from dpaudit.text import printable
 
@@ -23,12 +24,15 @@ _STYLE: Any = {
 }
 
 
-def render_plots(plots: list[Plot], file_type: str, titled: bool = True) -> bytes:
+def render_plots(plots: list[Plot], file_type: str, titled: bool = True, footer: str = "") -> bytes:
     """The plots, one below another, as a PNG or SVG file."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with (
+        matplotlib.rc_context(_STYLE | {"svg.fonttype": "none" if file_type == "svg" else "path"}),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", message="Glyph")  # The tables hold any name that the font lacks.
         heights = [plot.height + 0.4 * titled for plot in plots]
         figure = Figure(figsize=(6.4 if titled else 5.6, sum(heights)), layout="constrained")
@@ -37,6 +41,8 @@ def render_plots(plots: list[Plot], file_type: str, titled: bool = True) -> byte
             plot.draw(panel.subplots())
             if titled:
                 panel.suptitle(textwrap.fill(printable(plot.caption), 70), fontsize=11)
+        if footer:
+            figure.supxlabel(textwrap.fill(footer, 90), fontsize=8)
         picture = io.BytesIO()
         figure.savefig(picture, format=file_type, dpi=130, metadata={"Date": None} if file_type == "svg" else None)
     return picture.getvalue()
@@ -52,4 +58,6 @@ def render_picture(result: Result, file_type: str) -> bytes:
         axes.text(0.5, 0.5, lines, ha="center", va="center", wrap=True)
 
     plots = [block for block in blocks if isinstance(block, Plot)]
-    return render_plots(plots[:12] or [Plot(views.title(result), write, 1.0)], file_type)
+    return render_plots(
+        plots[:12] or [Plot(views.title(result), write, 1.0)], file_type, footer=" ".join(handling_notes(result))
+    )

@@ -63,7 +63,12 @@ def _print_table(block: Table, console: Console) -> None:
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
     for index, header in enumerate(block.headers):
         is_label = index < block.labels
-        table.add_column(_text(header), justify="left" if is_label else "right", no_wrap=not is_label, overflow="fold")
+        table.add_column(
+            _text(header),
+            justify="left" if is_label else "right",
+            no_wrap=not is_label or header in ("Rule", "Verdict"),
+            overflow="fold",
+        )
     for cells, marked in rows:
         texts = [_text(cell, cell if index and cell in _STYLES else "plain") for index, cell in enumerate(cells)]
         if marked:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpaudit import notices
 from dpaudit.errors import InputError
-from dpaudit.files import cache_folder, write_atomically
+from dpaudit.files import cache_folder, sha256_of, write_atomically
 from dpaudit.version import __version__
 
 Entry = dict[str, np.ndarray]
@@ -29,10 +29,7 @@ def digest_of(*arrays: np.ndarray) -> str:
 
 def file_digest(path: str | None) -> str | None:
     """So that a changed file or folder is a new key."""
-    if not path or not Path(path).exists():
-        return None
-    files = sorted(file for file in (Path(path), *Path(path).rglob("*")) if file.is_file())
-    return cache_key([(file.relative_to(path), hashlib.sha256(file.read_bytes()).hexdigest()) for file in files])
+    return sha256_of(path) if path else None
 
 
 def _path(key: str) -> Path:

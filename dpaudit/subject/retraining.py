@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dpaudit.attacks.run import Attacked, attack_rows
+from dpaudit.attacks.spec import AttackSpec
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import DivergedError, InputError
 from dpaudit.evaluation.examples import Examples
@@ -13,7 +15,7 @@ from dpaudit.evaluation.predict import predict
 from dpaudit.runs import cache
 from dpaudit.runs.executor import ExecutorSpec, execute_cached
 from dpaudit.subject.portable import PortablePlan, identity_of
-from dpaudit.subject.subject import Subject
+from dpaudit.subject.subject import Repeat, Subject
 from dpaudit.training.defaults import DEFAULT_EPSILON
 from dpaudit.training.devices import find_device
 from dpaudit.training.fit import fit
@@ -39,6 +41,7 @@ class Retrained(NamedTuple):
     examples: Examples
     lr: float
     training_accuracy: float
+    attacked: tuple[Attacked, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,20 +50,47 @@ class _Shared:
     test: Rows
     epsilon: float
     first_seed: int
+    attack: AttackSpec | None
 
 
-def retrain(subject: Subject, reruns: Sequence[Rerun], executor: ExecutorSpec, title: str) -> list[Retrained | None]:
+def retrain(
+    subject: Subject, reruns: Sequence[Rerun], executor: ExecutorSpec, title: str, attack: AttackSpec | None = None
+) -> list[Retrained | None]:
     """Each run in order, from the cache where possible. One with a longer stride is None if it diverged."""
     plan = subject.fit_spec()
     if any(rerun.arm != "twin" for rerun in reruns) and not subject.privacy.is_non_private:
         plan = replace(plan, mechanism=_as_trained(subject, plan))
     test = subject.dataset.test
     epsilon = subject.privacy.epsilon or DEFAULT_EPSILON
-    shared = _Shared(PortablePlan.of(plan), test, epsilon, subject.stated.audit_seed * 1000 + 100)
-    identity = [identity_of(plan), cache.digest_of(test.hashes(), test.y), shared.first_seed, epsilon]
+    shared = _Shared(PortablePlan.of(plan), test, epsilon, subject.stated.audit_seed * 1000 + 100, attack)
+    identity = [
+        identity_of(plan),
+        cache.digest_of(test.hashes(), test.y),
+        shared.first_seed,
+        epsilon,
+        attack and asdict(attack),
+    ]
     jobs = {cache.cache_key("rerun", identity, asdict(rerun)): rerun for rerun in reruns}
     entries = execute_cached(_run, shared, jobs, executor, title)
-    return [_retrained(entry, subject.examples) if "prediction" in entry else None for entry in entries]
+    return [_retrained(entry, subject.examples, attack) if "prediction" in entry else None for entry in entries]
+
+
+def attach_repeats(
+    subject: Subject, runs: int, twin_lr: float | None, attack: AttackSpec | None, executor: ExecutorSpec
+) -> None:
+    """Train the subject's recipe until there are so many runs, and as many twins if it has one."""
+    baseline, others = subject.baseline, range(1, runs)
+    wanted = [Rerun("private", repeat) for repeat in others]
+    if baseline and baseline.kind == "twin":
+        wanted += [Rerun("twin", repeat, twin_lr=twin_lr) for repeat in others]
+    done = [
+        Repeat(run.examples, run.attacked)
+        for run in retrain(subject, wanted, executor, "Training again", attack)
+        if run
+    ]
+    subject.repeats = tuple(done[: len(others)])
+    if baseline:
+        subject.baseline = replace(baseline, repeats=tuple(done[len(others) :]))
 
 
 def _as_trained(subject: Subject, plan: FitSpec) -> Mechanism:
@@ -100,7 +130,7 @@ def _run(shared: _Shared, rerun: Rerun) -> cache.Entry:
     rows = np.bincount(sample.y)
     hits = np.bincount(sample.y, predict(plan.model, sample, device).correct)
     assert tested.loss is not None and tested.scores is not None
-    return {
+    return _attacked(plan, shared) | {
         "prediction": tested.prediction,
         "loss": tested.loss,
         "scores": tested.scores,
@@ -109,8 +139,32 @@ def _run(shared: _Shared, rerun: Rerun) -> cache.Entry:
     }
 
 
-def _retrained(entry: cache.Entry, like: Examples) -> Retrained:
-    table = Examples(
-        like.classes, like.label, like.groups, entry["prediction"], entry["loss"], entry["scores"], like.users
-    )
-    return Retrained(table, float(entry["lr"]), float(entry["training_accuracy"]))
+def _attacked(plan: FitSpec, shared: _Shared) -> cache.Entry:
+    """A model that cannot be attacked gives nothing here. The audit says why of the first run."""
+    spec, device = shared.attack, find_device(plan.compute.device)
+    if spec is None:
+        return {}
+    rows = shared.test.take(spec.sample(len(shared.test)))
+    clean = predict(plan.model, rows, device)
+    try:
+        found = attack_rows(plan.model, rows, clean, spec.radii_for(plan.model.spec.layout), spec, device)
+    except InputError:
+        return {}
+    entry = {"attacked": np.array([each.examples.prediction for each in found])}
+    entry |= {
+        "masking": np.array([each.masking or "" for each in found]),
+        "radii": np.array([each.radius for each in found]),
+    }
+    return entry if spec.accuracy_only else entry | {"attacked_loss": np.array([each.examples.loss for each in found])}
+
+
+def _retrained(entry: cache.Entry, like: Examples, attack: AttackSpec | None) -> Retrained:
+    table = replace(like, prediction=entry["prediction"], loss=entry["loss"], scores=entry["scores"])
+    attacked = []
+    if attack and "attacked" in entry:
+        clean = table.take(attack.sample(len(table)))
+        for index, prediction in enumerate(entry["attacked"]):
+            loss = entry["attacked_loss"][index] if "attacked_loss" in entry else None
+            examples = replace(clean, prediction=prediction, loss=loss, scores=None, clean=clean)
+            attacked.append(Attacked(float(entry["radii"][index]), examples, {}, str(entry["masking"][index]) or None))
+    return Retrained(table, float(entry["lr"]), float(entry["training_accuracy"]), tuple(attacked))

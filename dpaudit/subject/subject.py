@@ -9,18 +9,28 @@ from typing import Any, Literal
 import torch
 
 from dpaudit import notices
+from dpaudit.attacks.run import Attacked
 from dpaudit.data.dataset import Dataset
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.predict import is_random, predict
 from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.statement import Privacy
+from dpaudit.subject.identity import identity
 from dpaudit.training.clipping import CLIPPING_RULES, Noise
 from dpaudit.training.devices import find_device
 from dpaudit.training.mechanisms import Mechanism, PoissonRecords, PoissonUsers, mechanism_behind
 from dpaudit.training.plan import FitSpec, with_own_code
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import TrainingSpec
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Another run's table on the test rows, and its tables under attack at each radius, if it was attacked."""
+
+    examples: Examples
+    attacked: tuple[Attacked, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Comparison:
     lr: float | None = None
     problem: str | None = None  # Why it cannot show what privacy costs.
     guessed: tuple[str, ...] = ()  # The parts of a twin's recipe that nobody stated.
+    repeats: tuple[Repeat, ...] = ()  # Further twins.
 
 
 @dataclass
@@ -47,6 +58,7 @@ class Subject:
     recipe: Recipe | None = None
     public_weights: Mapping[str, torch.Tensor] | None = None  # The pre-trained weights that it began from.
     baseline: Comparison | None = None
+    repeats: tuple[Repeat, ...] = ()  # Further runs of its recipe.
 
     @property
     def device(self) -> torch.device:
@@ -57,6 +69,13 @@ class Subject:
     def examples(self) -> Examples:
         """Its table on the test rows."""
         return predict(self.model, self.dataset.test, self.device)
+
+    def table(self) -> Examples:
+        """Its table with those of its repeats, beside the baseline's."""
+        own, other = Examples.of_runs([self.examples, *(each.examples for each in self.repeats)]), self.baseline
+        return own.beside(
+            Examples.of_runs([other.examples, *(each.examples for each in other.repeats)]) if other else None
+        )
 
     def fit_spec(self) -> FitSpec:
         """The plan that it was trained by, without the noise. Twins and reference models derive from this."""
@@ -122,6 +141,7 @@ class Subject:
         if len(self.dataset.train):
             setup["training rows"] = f"{len(self.dataset.train):,}"
         setup["test rows"] = f"{len(self.dataset.test):,}"
+        setup |= identity(self.model, self.name, self.dataset)
         if self.recipe:
             for key, value in self.recipe.model_dump(exclude_defaults=True).items():
                 setup[key.replace("_", " ")] = str(value)

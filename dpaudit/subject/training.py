@@ -11,6 +11,7 @@ from dpaudit.data.provenance import Provenance
 from dpaudit.data.slips import warn_of_rare_classes
 from dpaudit.data.spec import DataSpec
 from dpaudit.notices.caveats import SCALING_CAVEATS
+from dpaudit.privacy.risk import risk_of
 from dpaudit.subject.subject import Subject
 from dpaudit.training.checkpoint import Stored, save_checkpoint, save_release
 from dpaudit.training.fit import Fitted, fit
@@ -58,6 +59,10 @@ def train_and_save(start: Start, data: DataSpec, asked: TrainingSpec, saving: Sa
     trained = train_from(start, asked, saving)
     subject = trained.subject
     subject.warn_if_random()
+    if (saving.out or saving.release) and subject.privacy.history:
+        subject.privacy = subject.privacy.replace(
+            mu=max(risk_of(each, ()).mu or 0 for each in subject.privacy.borne_ledgers())
+        )
     stored = Stored(subject.model, subject.privacy, earlier=start.inherited.stages)
     provenance = Provenance.of(start.dataset, data)
     whole = replace(stored, recipe=subject.recipe, provenance=provenance, public_weights=subject.public_weights)

@@ -148,7 +148,7 @@ def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored
 def _open_ours(path: str) -> ModelFile:
     file = open_model_file(path, trust=False)
     if not is_ours(file):
-        raise InputError(f"{path} was not written by dpaudit. Load it as you saved it.")
+        raise InputError(f"{path} was not written by dpaudit, so it holds no preprocessing, recipe or ledger to go by.")
     return file
 
 

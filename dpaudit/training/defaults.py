@@ -48,7 +48,7 @@ _BY_ARCHITECTURE = {
 }
 
 _CENTRED = {
-    "scatter-linear": _Usual(20, 4096, 0.9, 0.1, 16.0, average=0.95),
+    "scatter-linear": _Usual(20, 4096, 0.9, 0.05, 16.0, average=0.95),
     "mlp": _Usual(20, 1024, 0.9, 0.12, 4.0, average=0.98),
     "linear": _Usual(20, 1024, 0.9, 0.06, 2.0, average=0.98),
 }

@@ -1,6 +1,6 @@
 """The result of `verify`."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from dpaudit.record import Interval, Record
 from dpaudit.results import Result, Verdict
@@ -43,6 +43,7 @@ class VerifyResult(Result):
     """The answer of `verify`. A verdict of pass means that no fault was found, which is no proof."""
 
     command: Literal["verify"] = "verify"
+    shows_private_data: ClassVar[bool] = False
     verdict: Verdict
     claimed: Claimed
     measured: Measured

@@ -1,11 +1,11 @@
 """Reading a model's card from its header."""
 
-import hashlib
 from pathlib import Path
 
 from dpaudit import notices
 from dpaudit.audits.card.result import CardResult, Odds
-from dpaudit.privacy.ledger import Ledger, is_poisson
+from dpaudit.files import sha256_of
+from dpaudit.privacy.ledger import is_poisson
 from dpaudit.privacy.risk import Risk, risk_of, risk_of_pair
 from dpaudit.privacy.statement import Privacy
 from dpaudit.training.checkpoint import open_header
@@ -22,11 +22,9 @@ def card_of(path: str) -> CardResult:
         notices.warn("card-of-checkpoint", file=path)
     risks = _risks(privacy)
     mus = [risk.mu for risk in risks if risk.mu is not None]
-    with open(path, "rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
     return CardResult(
         file=Path(path).name,
-        sha256=digest,
+        sha256=str(sha256_of(path)),
         is_release=header.origin is None,
         format_version=header.format_version,
         mu=max(mus, default=None),
@@ -34,7 +32,7 @@ def card_of(path: str) -> CardResult:
         public=[each.text for each in privacy.notices if each.code in _PUBLIC],
         not_covered=[each.text for each in privacy.notices if each.code not in _PUBLIC],
         software=header.software,
-        privacy=privacy,
+        privacy=privacy.with_known(mu=max(mus, default=None)),
         setup={"model": Path(path).name, "architecture": header.model.arch if header.model.is_builtin else "custom"},
     )
 
@@ -45,8 +43,7 @@ def _risks(privacy: Privacy) -> list[Risk]:
         return []
     if not privacy.ledger or not is_poisson(privacy.ledger):
         return [risk_of_pair(privacy.epsilon, privacy.delta, _RATES)]
-    ledgers: list[Ledger] = [stage.borne_ledger for stage in privacy.stages or ()] or [privacy.ledger]
-    return [risk_of(ledger, _RATES) for ledger in ledgers]
+    return [risk_of(ledger, _RATES) for ledger in privacy.borne_ledgers()]
 
 
 def _odds(risks: list[Risk]) -> Odds:

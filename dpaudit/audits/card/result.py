@@ -1,6 +1,6 @@
 """The result of `card`."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -20,6 +20,7 @@ class CardResult(Result):
     """The answer of `card`. Nothing in it was computed from the data without noise."""
 
     command: Literal["card"] = "card"
+    shows_private_data: ClassVar[bool] = False
     file: str
     sha256: str
     is_release: bool

@@ -3,15 +3,13 @@
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.audits.disparity.result import Baseline, Disparity, Gaps, GapSet
+from dpaudit.audits.disparity.gaps import gaps_of
+from dpaudit.audits.disparity.result import Baseline, Disparity
 from dpaudit.audits.disparity.users import user_spread
 from dpaudit.data.column import Column
 from dpaudit.errors import InputError, suggest
-from dpaudit.evaluation import metrics
 from dpaudit.evaluation.examples import Examples
-from dpaudit.evaluation.gaps import gap, odds_gap
-from dpaudit.evaluation.metrics import Metric
-from dpaudit.evaluation.partitions import Partitions, partitions_of
+from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.slices import breakdown, with_scores
 
 
@@ -22,7 +20,10 @@ def measure_disparity(examples: Examples, positive: str | None = None, baseline:
     slices = breakdown(examples, partitions, index)
     if examples.scores is not None:
         slices = with_scores(slices, examples, partitions, index)
-    disparity = Disparity(**slices.fields(), gaps=_gaps(examples, partitions, index))
+    disparity = Disparity(
+        **slices.fields(), gaps=gaps_of(examples, partitions, index), table=examples, runs=len(examples.runs)
+    )
+    disparity = disparity.replace(chance_covered=["test rows", "training runs"] if examples.repeats else ["test rows"])
     return disparity.with_known(
         positive_class=None if index is None else examples.classes[index],
         baseline=baseline,
@@ -39,25 +40,6 @@ def positive_index(classes: list[str], positive: str | None) -> int | None:
     if index < 0:
         raise InputError(f"--positive names {positive!r}, which is not a class. {suggest(positive, classes)}")
     return index
-
-
-def _gap_set(metric: Metric, partitions: Partitions) -> GapSet:
-    by_column = {title: gap(metric, groups) for title, groups in partitions.groups.items()}
-    gaps = GapSet(by_class=gap(metric, partitions.classes), group=by_column)
-    return gaps.replace(intersection=gap(metric, partitions.intersection)) if partitions.intersection else gaps
-
-
-def _gaps(examples: Examples, partitions: Partitions, positive: int | None) -> Gaps:
-    gaps = Gaps(**_gap_set(metrics.accuracy(examples), partitions).fields())
-    if examples.baseline is not None:
-        gaps = gaps.replace(privacy_cost=_gap_set(metrics.privacy_cost(examples), partitions))
-    if positive is None:
-        return gaps
-    selection, columns = metrics.selection_rate(examples, positive), partitions.groups.items()
-    return gaps.replace(
-        demographic_parity={title: gap(selection, groups) for title, groups in columns},
-        equalized_odds={title: odds_gap(examples, groups, positive) for title, groups in columns},
-    )
 
 
 def _collapsed_class(examples: Examples) -> str | None:

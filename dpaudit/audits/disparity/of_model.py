@@ -20,12 +20,12 @@ def check_options(subject: Subject, spec: DisparitySpec) -> None:
 
 def disparity_of(subject: Subject, spec: DisparitySpec) -> Disparity:
     """Slices and gaps, with the cost of privacy if the subject has a baseline."""
-    other = subject.baseline
-    if other is None:
-        return measure_disparity(subject.examples, spec.positive)
-    baseline = Baseline(kind=other.kind, accuracy=other.examples.correct.mean())
+    other, table = subject.baseline, subject.table()
+    if other is None or table.baseline is None:
+        return measure_disparity(table, spec.positive)
+    baseline = Baseline(kind=other.kind, accuracy=table.baseline.accuracy)
     baseline = baseline.with_known(lr=other.lr, problem=other.problem, guessed=list(other.guessed) or None)
-    return measure_disparity(subject.examples.beside(other.examples), spec.positive, baseline)
+    return measure_disparity(table, spec.positive, baseline)
 
 
 def full_disparity_of(subject: Subject, spec: DisparitySpec) -> Disparity:

@@ -17,6 +17,7 @@ from dpaudit.data.table_reader import read_table
 from dpaudit.data.table_source import MAX_CLASSES, labelled_rows, read_classes, read_users
 from dpaudit.errors import InputError, listing
 from dpaudit.evaluation.examples import Examples
+from dpaudit.files import sha256_of
 from dpaudit.privacy.statement import Privacy
 
 
@@ -58,6 +59,7 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
         baseline = Baseline(kind="predictions", accuracy=other.correct.mean())
     disparity = measure_disparity(examples, spec.positive, baseline)
     setup = {"predictions": table.name, "test rows": f"{len(table):,}"}
+    setup |= {"label": data.label} | ({"predictions SHA-256": digest} if (digest := sha256_of(spec.path)) else {})
     if spec.threshold is not None:
         setup["positive class"] = f"{disparity.positive_class}, from a score of {spec.threshold:g}"
     return DisparityResult(

@@ -1,8 +1,9 @@
 """The result of `disparity`."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from dpaudit.audits.gallery import Gallery
 from dpaudit.evaluation.gaps import Gap
@@ -25,6 +26,10 @@ class Gaps(GapSet):
     privacy_cost: GapSet | None = None
     demographic_parity: dict[str, Gap] | None = None
     equalized_odds: dict[str, Gap] | None = None
+    # For each column, the lowest group's figure over the highest's.
+    accuracy_ratio: dict[str, Gap] | None = None
+    demographic_parity_ratio: dict[str, Gap] | None = None
+    equal_opportunity_ratio: dict[str, Gap] | None = None
 
 
 class Baseline(Record):
@@ -59,6 +64,10 @@ class Disparity(Breakdown):
     by_typicality: list[Slice] | None = None
     by_class_typicality: list[Slice] | None = None
     by_user: UserSpread | None = None
+    runs: int = 1  # The training runs that each figure is the mean of.
+    chance_covered: list[str] = Field(default_factory=lambda: ["test rows"])  # By every interval here.
+    # The per-example table, for the gate to slice again. It never reaches a report.
+    table: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None
     images: Gallery = Field(default_factory=list)
 
 

@@ -9,6 +9,8 @@ from dpaudit.audits.disparity.result import Disparity
 from dpaudit.audits.figures import Figures
 from dpaudit.audits.fnr.result import Fnr, Signal
 from dpaudit.audits.membership.result import Membership
+from dpaudit.audits.repair.conclusion import conclusion
+from dpaudit.audits.repair.result import Repair
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.evaluation.slices import Keyed, Slice
 from dpaudit.evaluation.worst import large_enough, worst_slice
@@ -60,6 +62,22 @@ def _who_pays(payer: Slice, disparity: Disparity) -> str:
     return text
 
 
+def chance_covered(disparity: Disparity, briefly: bool = False) -> str:
+    """The kinds of chance that its intervals allow for."""
+    if disparity.runs > 1:
+        return (
+            f"The interval covers the test rows and {disparity.runs} training runs."
+            if briefly
+            else (
+                f"Each figure is the mean of {disparity.runs} training runs, each with its own twin if there are any. "
+                "Intervals cover the choice of test rows and the spread between runs."
+            )
+        )
+    if briefly:
+        return "The interval covers the test rows, but not training again."
+    return "Intervals cover the choice of test rows alone. Training again adds spread, which `audit --seeds` includes."
+
+
 def who_is_hurt(disparity: Disparity) -> str:
     """Who pays most for privacy, or else who is served worst."""
     if disparity.collapsed is not None:
@@ -67,7 +85,7 @@ def who_is_hurt(disparity: Disparity) -> str:
     guessed = disparity.baseline.guessed if disparity.baseline else None
     doubt = f" That rests on a twin whose {' and '.join(guessed)} had to be guessed." if guessed else ""
     if payer := _pays_most(disparity.measured_slices):
-        return _who_pays(payer, disparity) + doubt
+        return f"{_who_pays(payer, disparity)} {chance_covered(disparity, briefly=True)}{doubt}"
     overall = disparity.overall
     behind = [each for each in disparity.measured_slices if clearly_below(each.ci, overall.accuracy or 0)]
     if behind:
@@ -75,7 +93,10 @@ def who_is_hurt(disparity: Disparity) -> str:
         text = f"{capital(worst.title)} is served worst: {worst.accuracy:.1%} against {overall.accuracy:.1%} overall."
     else:
         text = f"No class or group is clearly below the overall accuracy of {overall.accuracy:.1%}."
-    return f"{text} None pays a clear cost for privacy.{doubt}" if disparity.baseline else text
+    if not disparity.baseline:
+        return text
+    runs = "over" if disparity.runs > 1 else "in"
+    return f"{text} None pays a clear cost for privacy {runs} {disparity.runs} training run(s).{doubt}"
 
 
 def _against_peers(hurt: Keyed, fnr: Fnr) -> dict[str, float] | None:
@@ -135,12 +156,14 @@ def under_attack(attack: Robustness) -> str:
     last = attack.results[-1]
     if last.masked_gradients:
         return "The attack was obstructed by masked gradients, so the robust accuracy shown is too high to trust."
-    worst = worst_slice(large_enough(last.measured_slices))
     text = (
         f"An attack of {last.norm} radius {last.radius:.3g} takes accuracy from {attack.clean.accuracy:.1%} "
-        f"to {last.overall.accuracy:.1%}, and for {worst.title} from {worst.clean_accuracy:.1%} "
-        f"to {worst.accuracy:.1%}."
+        f"to {last.overall.accuracy:.1%}"
     )
+    if last.measured_slices:
+        worst = worst_slice(large_enough(last.measured_slices))
+        text += f", and for {worst.title} from {worst.clean_accuracy:.1%} to {worst.accuracy:.1%}"
+    text += "."
     if last.overall.baseline_accuracy is not None:
         text += f" The baseline keeps {last.overall.baseline_accuracy:.1%}."
     return text
@@ -151,7 +174,7 @@ def what_leaks(membership: Membership) -> str:
     best = max(membership.attacks, key=lambda attack: attack.auc or 0)
     if not clearly_above(best.ci, 0.5):
         return f"No attack clearly beat guessing (AUC {best.auc:.3f}). That is no evidence of privacy; only ε is."
-    worst = max((*best.by_class, *best.by_group), key=lambda each: each.ci or (0, 0))
+    worst = max((*best.by_class, *best.by_group), key=lambda each: each.ci or (0, 0), default=best)
     return f"Membership leaks: {best.attack} reaches an AUC of {best.auc:.3f}, and {worst.auc:.3f} for {worst.title}."
 
 
@@ -162,11 +185,13 @@ def _next_step(figures: Figures) -> str | None:
     needs_help = disparity.collapsed is not None or _pays_most(disparity.measured_slices)
     if not needs_help or epsilon is None:
         return None
-    return f"No repair was tested. `dpaudit remedy` tests those that suit this data, at the same ε = {epsilon:.3g}."
+    return (
+        f"No tested repair is shown. `dpaudit remedy` tests those that suit this data, at the same ε = {epsilon:.3g}."
+    )
 
 
-def findings(figures: Figures, cause: Cause | None = None, repair: str | None = None) -> list[str]:
-    """The sentences that lead an audit. `repair` tells of one that was tested."""
+def findings(figures: Figures, cause: Cause | None = None, repair: Repair | None = None) -> list[str]:
+    """The sentences that lead an audit."""
     disparity = figures.disparity
     assert disparity is not None
     found: list[str | None] = [who_is_hurt(disparity)]
@@ -175,7 +200,7 @@ def findings(figures: Figures, cause: Cause | None = None, repair: str | None = 
         found.append(measured_cause(cause, payer))
     elif payer:
         found.append("The cause was not measured. `--explain` splits the cost between clipping and noise.")
-    found.append(repair or _next_step(figures))
+    found.append(conclusion(repair) if repair else _next_step(figures))
     if figures.attack:
         found.append(under_attack(figures.attack))
     if figures.membership:

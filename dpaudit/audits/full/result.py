@@ -6,6 +6,7 @@ from dpaudit.audits.cause.result import Cause
 from dpaudit.audits.disparity.result import Disparity
 from dpaudit.audits.fnr.result import Fnr
 from dpaudit.audits.membership.result import Membership
+from dpaudit.audits.repair.result import Repair
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.audits.train.result import Training
 from dpaudit.results import Result
@@ -22,4 +23,5 @@ class AuditResult(Result):
     attack: Robustness | None
     membership: Membership | None = None
     explain: Cause | None = None
+    remedy: Repair | None = None
     skipped: dict[str, str]

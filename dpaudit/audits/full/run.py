@@ -1,7 +1,7 @@
 """Running each audit that applies to a subject."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from dpaudit.attacks.spec import AttackSpec
@@ -15,10 +15,13 @@ from dpaudit.audits.full.findings import findings
 from dpaudit.audits.full.result import AuditResult
 from dpaudit.audits.membership.measure import measure_membership
 from dpaudit.audits.membership.spec import MembershipSpec
+from dpaudit.audits.repair.result import Repair
 from dpaudit.audits.robustness.measure import measure_robustness
 from dpaudit.audits.train.result import Training
 from dpaudit.errors import InputError
+from dpaudit.runs.executor import ExecutorSpec
 from dpaudit.subject.baseline import attach_baseline
+from dpaudit.subject.retraining import attach_repeats
 from dpaudit.subject.spec import BaselineSpec
 from dpaudit.subject.subject import Subject
 
@@ -35,9 +38,13 @@ class AuditSpec:
     membership: MembershipSpec | None
     skip: tuple[str, ...]
     cause: CauseSpec | None = None
+    runs: int = 1  # With more, the recipe is judged, and not this one model.
+    executor: ExecutorSpec = field(default_factory=ExecutorSpec)
 
 
-def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None = None) -> tuple[AuditResult, Figures]:
+def audit_subject(
+    subject: Subject, spec: AuditSpec, training: Training | None = None, find_repair: Callable[[], Repair] | None = None
+) -> tuple[AuditResult, Figures]:
     """`training` describes the run, if the subject was trained for this audit."""
     skipped: dict[str, str] = {}
 
@@ -58,6 +65,10 @@ def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None =
         skipped["twin"] = "The model is not private, so there is no cost of privacy to measure."
     else:
         section("twin", lambda: attach_baseline(subject, replace(spec.baseline, twin=True)))
+    if spec.runs > 1:
+        attach_repeats(
+            subject, spec.runs, spec.baseline.twin_lr, None if "attack" in spec.skip else spec.attack, spec.executor
+        )
     disparity = full_disparity_of(subject, spec.disparity)
     fnr = section("fnr", lambda: measure_fnr(subject, what_if=training is None))
     attack = section("attack", lambda: measure_robustness(subject, spec.attack))
@@ -67,9 +78,10 @@ def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None =
     cause = None
     if explaining := spec.cause:
         cause = section("explain", lambda: measure_cause(subject, explaining, fnr))
+    repair = section("remedy", find_repair) if find_repair else None
     figures = Figures(subject.privacy, disparity, fnr, attack, membership)
     result = AuditResult(
-        findings=findings(figures, cause),
+        findings=findings(figures, cause, repair),
         disparity=disparity,
         fnr=fnr,
         attack=attack,
@@ -80,4 +92,6 @@ def audit_subject(subject: Subject, spec: AuditSpec, training: Training | None =
         result = result.replace(membership=membership)
     if spec.cause:
         result = result.replace(explain=cause)
+    if find_repair:
+        result = result.replace(remedy=repair)
     return result.with_known(train=training), figures

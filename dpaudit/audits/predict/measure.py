@@ -10,6 +10,7 @@ from dpaudit.data.arrays import as_array, named_arrays
 from dpaudit.data.dataset import Layout, Rows
 from dpaudit.data.frames import is_frame, table_of_frame
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
 from dpaudit.files import check_outputs, write_atomically
@@ -34,7 +35,7 @@ def predict_rows(path: str, spec: OpeningSpec, out: str | None, records: Any = N
         if not data.user:
             raise InputError("This model has a head for each user. Name each row's user with --user.")
         model.heads = PersonalHeads.load(spec.heads or SavingSpec.heads_beside(path), model.digest())
-    rows, origins = _records(records, data, model.spec.layout)
+    rows, origin = _records(records, data, model.spec.layout)
     examples = predict(model, rows, find_device(spec.stated.compute.device))
     assert examples.scores is not None
     classes = examples.classes
@@ -47,13 +48,15 @@ def predict_rows(path: str, spec: OpeningSpec, out: str | None, records: Any = N
         setup={"model": path},
     )
     if out is None:
-        return result.replace(rows=origins, predictions=predictions, probabilities=examples.scores.tolist())
-    text = as_csv(classes, origins, predictions, (row.tolist() for row in examples.scores))
+        table = origin if isinstance(origin, Table) else None
+        places = origin.lines.tolist() if isinstance(origin, Table) else origin
+        return result.replace(table=table, rows=places, predictions=predictions, probabilities=examples.scores.tolist())
+    text = as_csv(classes, origin, predictions, (row.tolist() for row in examples.scores))
     write_atomically(out, text.encode())
     return result.replace(file=out)
 
 
-def _records(records: Any, data: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+def _records(records: Any, data: DataSpec, layout: Layout) -> tuple[Rows, Table | list[Any]]:
     if records is None:
         if not data.names_data:
             raise InputError("Name the rows to score with --data FILE, or --data - for standard input.")

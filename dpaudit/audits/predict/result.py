@@ -3,8 +3,13 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal
 
+import numpy as np
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from dpaudit.data.table import Table
 from dpaudit.results import Result
 from dpaudit.text import inert
 
@@ -20,16 +25,28 @@ class PredictResult(Result):
     rows: list[int] | list[str] | None = None  # Each record's line in a table, index in an array, or image file.
     predictions: list[str] | None = None
     probabilities: list[list[float]] | None = None
+    table: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None  # The input, for the CSV.
 
 
 def as_csv(
-    classes: list[str], rows: Iterable[object], predictions: Iterable[str], probabilities: Iterable[Sequence[float]]
+    classes: list[str],
+    origin: Table | Iterable[object],
+    predictions: Iterable[str],
+    probabilities: Iterable[Sequence[float]],
 ) -> str:
-    """A line for each record, with a column for each class's probability."""
+    """A line for each record: a table's own columns or else its place, its class, and each class's probability."""
+    added = ["prediction", *(f"probability_{name}" for name in classes)]
+    if isinstance(origin, Table):
+        header = [f"input_{name}" if name in added else name for name in origin.columns]
+        columns = [
+            np.array([inert(name) for name in each.names], object)[each.codes] for each in origin.columns.values()
+        ]
+    else:
+        header, columns = ["row"], [np.array([inert(row) for row in origin], object)]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["row", "prediction", *(inert(f"p_{name}") for name in classes)])
+    writer.writerow(map(inert, [*header, *added]))
     names = {name: inert(name) for name in classes}
-    for row, prediction, shares in zip(rows, predictions, probabilities, strict=True):
-        writer.writerow([inert(row), names[prediction], *(f"{share:.6g}" for share in shares)])
+    for prediction, shares, *cells in zip(predictions, probabilities, *columns, strict=True):
+        writer.writerow([*cells, names[prediction], *(f"{share:.6g}" for share in shares)])
     return text.getvalue()

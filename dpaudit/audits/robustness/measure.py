@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dpaudit import notices
-from dpaudit.attacks.run import attack_rows
+from dpaudit.attacks.run import Attacked, attack_rows
 from dpaudit.attacks.spec import AttackSpec
 from dpaudit.audits.robustness.result import AtRadius, Robustness
 from dpaudit.data.dataset import Layout
@@ -12,7 +12,7 @@ from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import breakdown, overall
-from dpaudit.subject.subject import Subject
+from dpaudit.subject.subject import Repeat, Subject
 
 
 def measure_robustness(subject: Subject, spec: AttackSpec) -> Robustness:
@@ -29,9 +29,11 @@ def measure_robustness(subject: Subject, spec: AttackSpec) -> Robustness:
     if baseline and clean.baseline:
         # Only the baseline's accuracy is reported, which is quicker to find.
         found = attack_rows(baseline.model, rows, clean.baseline, radii, replace(spec, accuracy_only=True), device)
+        found = _with_repeats(found, baseline.repeats)
         others = [each.examples for each in found]
         if masked := next((each.masking for each in found if each.masking), None):
             notices.warn("baseline-gradients-masked", reason=masked)
+    attacked = _with_repeats(attacked, subject.repeats)
     if masked := next((each.masking for each in attacked if each.masking), None):
         notices.warn("gradients-masked", reason=masked)
     partitions = partitions_of(clean)
@@ -40,7 +42,20 @@ def measure_robustness(subject: Subject, spec: AttackSpec) -> Robustness:
         figures = breakdown(each.examples.beside(other), partitions).fields()
         result = AtRadius(**figures, norm=spec.norm, radius=each.radius, broken_by=each.broken_by)
         results.append(result.with_known(masked_gradients=each.masking))
-    return Robustness(clean=overall(clean), strength=spec.strength, results=results)
+    runs = [run.clean or run for run in attacked[0].examples.runs]
+    others_clean = others[0] and Examples.of_runs([run.clean or run for run in others[0].runs])
+    return Robustness(
+        clean=overall(Examples.of_runs(runs).beside(others_clean)), strength=spec.strength, results=results
+    )
+
+
+def _with_repeats(attacked: list[Attacked], repeats: tuple[Repeat, ...]) -> list[Attacked]:
+    """At each radius, the table of all the runs."""
+    merged = []
+    for runs in zip(attacked, *(each.attacked for each in repeats), strict=True):
+        masking = next((run.masking for run in runs if run.masking), None)
+        merged.append(replace(runs[0], examples=Examples.of_runs([run.examples for run in runs]), masking=masking))
+    return merged
 
 
 def _warn_of_huge_radius(layout: Layout, norm: str, radius: float) -> None:

@@ -33,6 +33,7 @@ COMMAND = Command(
     example="attack model.pt --radius 2/255 --radius 8/255",
     argument="MODEL",
     options=options(
+        "min_cell",
         config.AttackOptions,
         *OPENING,
         config.BaselineOptions,

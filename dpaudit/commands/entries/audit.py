@@ -1,5 +1,6 @@
 """`audit`."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dpaudit import config
@@ -16,9 +17,14 @@ def _run(request: "Request") -> Answer:
     settings = request.settings
     earlier = read_report(settings.against) if settings.against else None
     trained = request.train() if request.model is None else None
-    subject = trained.subject if trained else request.open(retrains=settings.membership or settings.explain)
+    subject = (
+        trained.subject
+        if trained
+        else request.open(retrains=bool(settings.membership or settings.explain or settings.seeds))
+    )
     from dpaudit.audits.full.run import AuditSpec, audit_subject
     from dpaudit.audits.train.measure import describe_training
+    from dpaudit.commands.remedying import repair_of
 
     spec = AuditSpec(
         disparity=resolve.disparity(settings),
@@ -27,9 +33,13 @@ def _run(request: "Request") -> Answer:
         membership=resolve.membership(settings) if settings.membership else None,
         skip=tuple(settings.skip),
         cause=resolve.cause(settings) if settings.explain else None,
+        runs=settings.seeds or 1,
+        executor=resolve.executor(settings),
     )
     training = describe_training(trained, resolve.saving(settings)) if trained else None
-    result, figures = audit_subject(subject, spec, training)
+    result, figures = audit_subject(
+        subject, spec, training, partial(repair_of, request, subject) if settings.remedy else None
+    )
     if earlier:
         result = result.replace(checks=regressions(earlier, figures))
     return Answer(result, figures)
@@ -42,8 +52,10 @@ COMMAND = Command(
     example="audit model.pt --policy policy.yaml --report report.html",
     argument="[MODEL]",
     options=options(
+        "min_cell",
         config.AuditOptions,
         "seeds",
+        config.SearchOptions,
         *TRAINING,
         config.SaveOptions,
         config.BaselineOptions,
@@ -55,8 +67,8 @@ COMMAND = Command(
         *GATED,
     ),
     common=(
-        *("data", "label", "group", "arch", "epsilon", "out", "radius", "skip", "explain"),
-        *("policy", "max_epsilon", "against", "seed", "report", "as_json"),
+        *("data", "label", "group", "arch", "epsilon", "out", "radius", "skip", "explain", "remedy", "seeds"),
+        *("policy", "max_epsilon", "against", "min_cell", "report", "as_json"),
     ),
     run=_run,
     result="dpaudit.audits.full.result:AuditResult",

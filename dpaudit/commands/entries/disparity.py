@@ -62,6 +62,7 @@ COMMAND = Command(
     example="disparity model.pt --twin",
     argument="[MODEL]",
     options=options(
+        "min_cell",
         config.BaselineOptions,
         *STATED_RECIPE,
         config.DisparityOptions,

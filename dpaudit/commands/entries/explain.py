@@ -31,7 +31,7 @@ COMMAND = Command(
     example="explain model.pt --workers 2",
     argument="MODEL",
     options=options(
-        "seeds", "twin_lr", *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, config.ExecutorOptions, *GATED
+        "min_cell", "seeds", "twin_lr", *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, config.ExecutorOptions, *GATED
     ),
     common=("seeds", "data", "test_data", "group", "arch", "workers", "report", "as_json"),
     run=_run,

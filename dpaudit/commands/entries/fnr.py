@@ -31,7 +31,7 @@ COMMAND = Command(
     question="Feature-to-noise ratio: whose features drown in the noise? Without a model, before training.",
     example="fnr --data digits --epsilon 1",
     argument="[MODEL]",
-    options=options(*TRAINING, *GATED),
+    options=options("min_cell", *TRAINING, *GATED),
     common=(
         *("data", "label", "group", "arch", "epsilon", "sigma", "clip", "batch_size", "epochs"),
         *("policy", "report", "as_json"),

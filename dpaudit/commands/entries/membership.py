@@ -29,7 +29,15 @@ COMMAND = Command(
     example="membership model.pt --attack all --references 4",
     argument="MODEL",
     options=options(
-        config.MembershipOptions, *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, config.ExecutorOptions, *GATED
+        "min_cell",
+        config.MembershipOptions,
+        *OPENING,
+        "sigma",
+        "clip",
+        "lr",
+        *STATED_RECIPE,
+        config.ExecutorOptions,
+        *GATED,
     ),
     common=("attack", "references", "data", "test_data", "group", "arch", "workers", "policy", "report", "as_json"),
     run=_run,

@@ -20,7 +20,11 @@ def _run(request: "Request") -> Answer:
 def _printed(result: Any) -> str | None:
     from dpaudit.audits.predict.result import as_csv
 
-    return None if result.file else as_csv(result.classes, result.rows, result.predictions, result.probabilities)
+    return (
+        None
+        if result.file
+        else as_csv(result.classes, result.table or result.rows, result.predictions, result.probabilities)
+    )
 
 
 COMMAND = Command(

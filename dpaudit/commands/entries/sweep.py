@@ -1,5 +1,6 @@
 """`sweep`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dpaudit import config
@@ -13,6 +14,7 @@ def _run(request: "Request") -> Answer:
     from dpaudit.commands import resolve
     from dpaudit.commands.grid import expand
     from dpaudit.files import check_outputs
+    from dpaudit.runs.executor import ExecutorSpec
     from dpaudit.studies.sweep.spec import PointSpec, SweepSpec
 
     settings = request.settings
@@ -21,7 +23,8 @@ def _run(request: "Request") -> Answer:
     for label, own in expand(settings, seeds):
         check_outputs(settings.report, own.inputs_read())
         specs = resolve.data(own), resolve.training(own), resolve.attack(own), resolve.public(own)
-        points.append(PointSpec(label, *specs, twin_lr=own.twin_lr))
+        membership = replace(resolve.membership(own), executor=ExecutorSpec())  # A run has no workers of its own.
+        points.append(PointSpec(label, *specs, membership, twin_lr=own.twin_lr))
     spec = SweepSpec(
         points=points,
         seeds=seeds,
@@ -49,6 +52,7 @@ COMMAND = Command(
         config.ExecutorOptions,
         *TRAINING,
         config.AttackOptions,
+        config.MembershipOptions,
         *("twin_lr", "positive", "public_data", "public_fraction", "shift", "shift_kind"),
         config.GateOptions,
         *GATED,

@@ -29,7 +29,7 @@ COMMAND = Command(
     position=10,
     question="Train with DP-SGD; what ε was spent?",
     example="train --data adult.csv --label Salary --group sex --epsilon 1",
-    options=options(*TRAINING, config.SaveOptions, "positive", *GATED_ON_ACCURACY),
+    options=options("min_cell", *TRAINING, config.SaveOptions, "positive", *GATED_ON_ACCURACY),
     common=(
         *("data", "test_data", "label", "group", "drop", "user", "epsilon", "delta", "no_privacy"),
         *("balance", "arch", "epochs", "batch_size", "lr", "out", "release", "seed", "policy", "report", "as_json"),

@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from dpaudit.report.blocks import Block, Text
-from dpaudit.report.views.common import VERDICTS, gate_blocks, privacy_blocks
+from dpaudit.report.views.common import VERDICTS, gate_blocks, handling_notes, privacy_blocks
 from dpaudit.results import Result
 
 
@@ -40,4 +40,5 @@ def rules(result: Result) -> list[Block]:
 def terminal_blocks(result: Result) -> list[Block]:
     """A terminal is read from the bottom, so the verdict comes last."""
     privacy = [] if stands_alone(result) else privacy_blocks(result.privacy)
-    return [*body(result), *privacy, *rules(result), *verdict(result)]
+    hidden = [Text(note, "quiet") for note in handling_notes(result)[1:]]
+    return [*body(result), *hidden, *privacy, *rules(result), *verdict(result)]

@@ -5,7 +5,7 @@ from functools import partial
 from dpaudit.audits.full.result import AuditResult
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot
-from dpaudit.report.views import attack, disparity, explain, fnr, membership, train
+from dpaudit.report.views import attack, disparity, explain, fnr, membership, remedy, train
 
 TITLE = "Privacy audit"
 
@@ -16,6 +16,8 @@ def blocks(result: AuditResult) -> list[Block]:
     found += disparity.blocks(result.disparity, conclude=False)
     if result.explain:
         found += explain.blocks(result.explain, conclude=False)
+    if result.remedy:
+        found += remedy.blocks(result.remedy, conclude=False)
     if result.fnr:
         found += fnr.blocks(result.fnr, conclude=False)
         ratios = {each.title: each.effective_fnr for each in (*result.fnr.by_class, *result.fnr.by_cell)}

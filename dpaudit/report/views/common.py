@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dpaudit.errors import listing
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice
 from dpaudit.evaluation.worst import worst_first
 from dpaudit.privacy.statement import Privacy, StagePrivacy
@@ -60,22 +61,42 @@ def privacy_blocks(privacy: Privacy) -> list[Block]:
     ]
 
 
+def handling_notes(result: Result) -> list[str]:
+    """What whoever passes the report on must know."""
+    notes = (
+        ["Computed from private data without noise, so no ε covers this report."] if result.from_private_data else []
+    )
+    if result.min_cell:
+        notes.append(
+            f"{result.hidden_slices:,} slice(s) are hidden: those under {result.min_cell:,} rows, "
+            "and any that would give them away."
+        )
+    return notes
+
+
+def _about(check: Check) -> str:
+    """A row names its slice where the rule alone would not tell it from another row."""
+    return check.scope or (check.subject if check.rule == "max_accuracy_drop" else None) or ""
+
+
 def check_note(check: Check) -> str:
     """What a check is about, and why it was not met."""
-    return "; ".join(filter(None, [check.subject, check.reason]))
+    return "; ".join(filter(None, [check.subject or check.scope, check.reason]))
 
 
 def gate_blocks(result: Result) -> list[Block]:
     """A row for each rule, with notes on those that did not pass."""
     if not result.checks:
         return []
+    has_subjects = any(map(_about, result.checks))
     rows = [
         [
             check.rule,
+            *([_about(check)] if has_subjects else []),
             check.verdict,
             f"{check.limit:.4g}",
             "–" if check.value is None else f"{check.value:.4g}",
-            "–" if check.ci is None else f"{check.ci[0]:.3f} to {check.ci[1]:.3f}",
+            "–" if check.ci is None else f"{check.ci[0]:.3f}{'..' if has_subjects else ' to '}{check.ci[1]:.3f}",
         ]
         for check in result.checks
     ]
@@ -84,7 +105,10 @@ def gate_blocks(result: Result) -> list[Block]:
         for check in result.checks
         if check.verdict != "pass" and check_note(check)
     ]
-    table = Table(["Rule", "Verdict", "Limit", "Value", "95% interval"], rows, labels=2)
+    if left_out := list(dict.fromkeys(title for check in result.checks for title in check.left_out or ())):
+        notes.insert(0, f"Left out, as under the policy's least size: {listing(left_out, 20)}.")
+    names = ["Rule", "Slice", "Verdict"] if has_subjects else ["Rule", "Verdict"]
+    table = Table([*names, "Limit", "Value", "95% interval"], rows, labels=len(names), whole=True)
     return [Heading("Gate"), table, Bullets(notes[:20], "quiet")]
 
 

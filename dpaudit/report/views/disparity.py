@@ -3,13 +3,14 @@
 from functools import partial
 
 from dpaudit.audits.disparity.result import Disparity, GapSet
-from dpaudit.audits.full.findings import who_is_hurt
+from dpaudit.audits.full.findings import chance_covered, who_is_hurt
 from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Slice
 from dpaudit.evaluation.worst import worst_first
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, percent, signed_points, span
 from dpaudit.report.views.common import by_columns, overall_text, slice_sets, slice_table
+from dpaudit.report.views.rates import rate_blocks
 
 TITLE = "Disparity report"
 _PLOTTED = 24
@@ -24,37 +25,20 @@ def blocks(result: Disparity, conclude: bool = True) -> list[Block]:
         found.append(
             Text(f"The {name} reaches {percent(result.baseline.accuracy)}. Cost is the points lost against it.")
         )
+    found.append(Text(chance_covered(result), "quiet"))
     for header, slices in slice_sets(result):
         table = slice_table(header, slices)
         found.append(PageOnly([table]) if slices[0].is_intersection and not conclude else table)
         if not slices[0].is_intersection and (shown := _plotted(slices)):
             caption = f"Accuracy by {header.replace('Class', 'class')}, with 95% intervals"
             found.append(Plot(caption, partial(drawing.accuracy_bars, shown), 0.9 + 0.26 * len(shown)))
-    if result.positive_class is not None and result.by_group:
-        found.append(Text(f"Rates at which {result.positive_class!r} is predicted:"))
-        for header, slices in by_columns(result.by_group).items():
-            table = _rates_table(header, slices)
-            found.append(PageOnly([table]) if slices[0].is_intersection else table)
-    found += _score_blocks(result) + _gap_blocks(result) + _tail_blocks(result)
+    found += _gap_blocks(result) + rate_blocks(result) + _score_blocks(result) + _tail_blocks(result)
     return [*found, Text(who_is_hurt(result), "strong")] if conclude else found
 
 
 def _plotted(slices: list[Slice]) -> list[Slice]:
     shown = slices if len(slices) <= _PLOTTED else [slices[i] for i in worst_first(slices)[:_PLOTTED]]
     return [each for each in shown if each.n]
-
-
-def _rates_table(header: str, slices: list[Slice]) -> Table:
-    rows = [
-        [
-            each.name,
-            percent(each.selection_rate),
-            percent(each.true_positive_rate),
-            percent(each.false_positive_rate),
-        ]
-        for each in slices
-    ]
-    return Table([header, "Selected", "True positive", "False positive"], rows)
 
 
 def _score_blocks(result: Disparity) -> list[Block]:
@@ -65,7 +49,9 @@ def _score_blocks(result: Disparity) -> list[Block]:
     if result.overall.brier_cost is not None:
         found.append(_score_table("Cost", slices, "_cost"))
     for header, groups in (by_columns(slices[1:]) or {"": slices}).items():
-        largest = sorted(groups, key=lambda each: -each.n)[:_CURVES]
+        largest = sorted((each for each in groups if each.reliability), key=lambda each: -each.n)[:_CURVES]
+        if not largest:
+            continue
         caption = f"Reliability{header and f' by {header}'}: honest probabilities lie on the diagonal"
         found.append(Plot(caption, partial(drawing.reliability_curves, largest), 3.4))
     return found
@@ -92,8 +78,6 @@ def _named(kind: str, gaps: GapSet) -> list[tuple[str, Gap]]:
 def _gap_blocks(result: Disparity) -> list[Block]:
     gaps = _named("Accuracy", result.gaps)
     gaps += _named("Cost", result.gaps.privacy_cost) if result.gaps.privacy_cost else []
-    gaps += [(f"Selection by {name}", gap) for name, gap in (result.gaps.demographic_parity or {}).items()]
-    gaps += [(f"Equalised odds by {name}", gap) for name, gap in (result.gaps.equalized_odds or {}).items()]
     rows = [
         [name, gap.worst if gap.worst and gap.value else "–", percent(gap.value).rstrip("%"), span(gap.ci)]
         for name, gap in gaps

@@ -45,7 +45,7 @@ def blocks(result: Cause, conclude: bool = True) -> list[Block]:
         table = _split_table(header, slices)
         found.append(PageOnly([table]) if slices[0].is_intersection else table)
         shown = sorted((each for each in slices if each.n), key=lambda each: -(each.privacy_cost or 0))[:16]
-        if slices[0].class_name is not None:
+        if slices[0].class_name is not None and shown:
             caption = f"The two parts of the cost, by {header.replace('Class', 'class')}"
             found.append(Plot(caption, partial(drawing.cause_bars, shown), 1.0 + 0.32 * len(shown)))
     found.append(

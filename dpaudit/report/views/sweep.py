@@ -16,6 +16,7 @@ _COLUMNS = {
     "gap": "Gap",
     "privacy_cost_gap": "Cost gap",
     "robust_accuracy": "Robust",
+    "membership_auc": "Leak AUC",
 }
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audits.cause.result import Culprit
+from dpaudit.audits.repair.result import Goal
 from dpaudit.data.kinds import kind_of
-from dpaudit.studies.remedy.spec import Goal
 from dpaudit.training.plan import FitSpec
 from dpaudit.training.spec import RecipeChoice, TrainingSpec
 

@@ -8,6 +8,7 @@ import numpy as np
 from dpaudit import notices
 from dpaudit.attacks.run import attack_rows
 from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.repair.result import Repair, Tested
 from dpaudit.data.assemble import load_source, training_dataset
 from dpaudit.data.dataset import Source
 from dpaudit.data.spec import DataSpec
@@ -19,7 +20,6 @@ from dpaudit.evaluation.slices import breakdown, overall
 from dpaudit.evaluation.worst import large_enough, worst_slice
 from dpaudit.privacy.ledger import extra_delta, spent_by
 from dpaudit.privacy.statement import Privacy
-from dpaudit.studies.remedy.result import Repair, Tested
 from dpaudit.studies.remedy.scoring import Judge, values_of
 from dpaudit.studies.remedy.search import Choice, Search
 from dpaudit.studies.remedy.spec import RemedySpec
@@ -132,7 +132,8 @@ def _tested(subject: Subject, attack: AttackSpec | None, spec: RemedySpec) -> tu
     """A model's figures, each row's value for the goal, and the table of the rows that those values are for."""
     examples, twin, survives = subject.examples, None, None
     if spec.goal == "cost-gap":
-        attach_baseline(subject, BaselineSpec(twin=True))
+        if subject.baseline is None:
+            attach_baseline(subject, BaselineSpec(twin=True))
         assert subject.baseline is not None
         examples, twin = examples.beside(subject.baseline.examples), subject.baseline.examples.correct
     slices = breakdown(examples, partitions_of(examples))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit import stats
+from dpaudit.audits.repair.result import Goal
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import Partition, partitions_of
 from dpaudit.evaluation.worst import HEADLINE_ROWS
 from dpaudit.record import Interval
-from dpaudit.studies.remedy.spec import Goal
 
 _DRAWS = 1000
 _LEAST_VALIDATION_ROWS = 5

@@ -6,6 +6,7 @@ import numpy as np
 
 from dpaudit.audits.cause.measure import split_cost
 from dpaudit.audits.cause.result import SliceCause
+from dpaudit.audits.repair.result import Candidate
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
 from dpaudit.privacy.statement import Privacy
@@ -13,7 +14,6 @@ from dpaudit.runs import cache
 from dpaudit.runs.executor import execute_cached
 from dpaudit.stats import clearly_above
 from dpaudit.studies.remedy.candidates import UNCHANGED, Remedy, remedies_for
-from dpaudit.studies.remedy.result import Candidate
 from dpaudit.studies.remedy.scoring import Judge, values_of
 from dpaudit.studies.remedy.spec import RemedySpec
 from dpaudit.studies.remedy.trials import Ground, Trial, privacy_in, run_trial, usual_plan

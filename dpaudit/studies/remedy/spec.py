@@ -1,14 +1,12 @@
 """What `remedy` is asked for."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.repair.result import Goal
 from dpaudit.data.spec import DataSpec
 from dpaudit.runs.executor import ExecutorSpec
 from dpaudit.training.spec import SavingSpec, TrainingSpec
-
-Goal = Literal["worst-slice", "cost-gap", "robustness"]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from dpaudit.data.dataset import Rows
 from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.slices import Slice, breakdown
 from dpaudit.evaluation.worst import large_enough, worst_slice
+from dpaudit.gate.measures import best_auc
 from dpaudit.privacy.statement import Privacy, averaged_noise
 from dpaudit.results import Check, Verdict, worst_verdict
 from dpaudit.studies.sweep.finished import Finished
@@ -69,7 +70,7 @@ def _figures(run: Finished, twin: Finished | None, test: Rows, positive: str | N
         attack = Robustness(clean=disparity.overall, strength="", results=[last])
         if facts.masked_gradients:
             notices.warn("robust-accuracy-too-high", reason=facts.masked_gradients)
-    return Figures(run.facts.privacy, disparity, run.facts.fnr, attack)
+    return Figures(run.facts.privacy, disparity, run.facts.fnr, attack, run.facts.membership)
 
 
 def _estimate(values: Sequence[float | None], is_share: bool = False) -> Estimate | None:
@@ -116,6 +117,9 @@ def _headlines(by_seed: list[Figures]) -> dict[str, Estimate | None]:
     return _swept([each.overall for each in clean], attacked).fields() | {
         "gap": _estimate([_widest(each.gaps) for each in clean], is_share=True),
         "privacy_cost_gap": _estimate([_widest(each.gaps.privacy_cost) for each in clean], is_share=True),
+        "membership_auc": _estimate(
+            [best_auc(each.membership).value for each in by_seed if each.membership], is_share=True
+        ),
         "weakest_effective_fnr": _estimate([each.effective_fnr for each in weakest]),
     }
 
@@ -127,7 +131,7 @@ def _widest(gaps: GapSet | None) -> float | None:
 
 
 def _judged(point: Point, by_seed: list[Figures], spec: SweepSpec) -> Point:
-    checks = [check for figures in by_seed for check in spec.policy.judge(figures)]
+    checks = [check for figures in by_seed for check in spec.policy.judge(figures, counts_rows=False)]
     if not checks:
         return point
     verdicts: list[str] = [check.verdict for check in checks]

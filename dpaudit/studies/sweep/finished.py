@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit.audits.fnr.result import Fnr
+from dpaudit.audits.membership.result import Membership
 from dpaudit.data.dataset import Rows
 from dpaudit.evaluation.examples import Examples
 from dpaudit.notices import Notice
@@ -31,6 +32,7 @@ class Facts(Record):
     warnings: list[Notice]
     fnr: Fnr | None = None
     attack: AttackFacts | None = None
+    membership: Membership | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Finished:
             groups={title: group.take(rows) for title, group in test.groups.items()},
             prediction=self.arrays[f"{table}_prediction"],
             loss=self.arrays.get(f"{table}_loss"),
+            scores=self.arrays.get(f"{table}_scores"),
             users=test.users.take(rows) if test.users else None,
         )
 
@@ -67,4 +70,6 @@ def arrays_of(table: str, examples: Examples) -> Entry:
     arrays = {f"{table}_prediction": examples.prediction}
     if examples.loss is not None:
         arrays[f"{table}_loss"] = examples.loss
+    if examples.scores is not None:
+        arrays[f"{table}_scores"] = examples.scores
     return arrays

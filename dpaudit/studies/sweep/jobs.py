@@ -10,6 +10,7 @@ from dpaudit import notices
 from dpaudit.attacks.run import attack_rows
 from dpaudit.attacks.spec import AttackSpec
 from dpaudit.audits.fnr.measure import measure_fnr
+from dpaudit.audits.membership.measure import measure_membership
 from dpaudit.data.dataset import Dataset, Source
 from dpaudit.evaluation.predict import predict
 from dpaudit.privacy.statement import Privacy
@@ -58,6 +59,7 @@ def run_job(shared: list[Data], job: Job) -> Finished:
         subject = _trained_twin(shared[job.data], job) if job.is_twin else _trained(shared[job.data], job)
         arrays = {"label": subject.examples.label} | arrays_of("clean", subject.examples)
         fnr = measure_fnr(subject, what_if=False) if "fnr" in job.audits else None
+        membership = measure_membership(subject, job.point.membership) if "membership" in job.audits else None
         attack = None
         if "attack" in job.audits:
             attack, attacked = _attack(subject, replace(job.point.attack, seed=subject.stated.audit_seed))
@@ -70,6 +72,7 @@ def run_job(shared: list[Data], job: Job) -> Finished:
         warnings=warnings,
         fnr=fnr,
         attack=attack,
+        membership=membership,
     )
     return Finished(facts, arrays)
 
@@ -147,7 +150,8 @@ class Keys:
         asked = job.point.training
         computation = replace(asked, compute=replace(asked.compute, device="")).with_model(trust=False)
         attack = asdict(job.point.attack) if "attack" in job.audits else None
-        return [asdict(computation), attack, job.audits, job.repeat]
+        membership = asdict(job.point.membership) if "membership" in job.audits else None
+        return [asdict(computation), attack, membership, job.audits, job.repeat]
 
 
 def _untrained_donor(public: Dataset, asked: TrainingSpec) -> Donor:

@@ -88,7 +88,7 @@ def _plan(point: PointSpec, data: int, spec: SweepSpec, keys: Keys, work: _Work)
     """Add a point's jobs to the work, and return their keys by the run's name."""
     # If any point needs public rows, all give them up, so that they train on the same private ones.
     first = Job(point, data, sets_public_aside=any(each.public.shifts for each in spec.points))
-    audits = tuple(sorted({"fnr", "attack"}.intersection(spec.audits)))
+    audits = tuple(sorted({"fnr", "attack", "membership"}.intersection(spec.audits)))
     jobs = {f"seed {repeat}": replace(first, audits=audits, repeat=repeat) for repeat in range(spec.seeds)}
     if "twin" in spec.audits and point.training.is_private:
         jobs[_TWIN] = replace(first, is_twin=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dpaudit.attacks.spec import AttackSpec
+from dpaudit.audits.membership.spec import MembershipSpec
 from dpaudit.data.spec import DataSpec
 from dpaudit.gate.policy import Policy
 from dpaudit.runs.executor import ExecutorSpec
@@ -19,6 +20,7 @@ class PointSpec:
     training: TrainingSpec
     attack: AttackSpec
     public: PublicSpec
+    membership: MembershipSpec
     twin_lr: float | None
 
 

@@ -5,8 +5,6 @@ import sys
 import sysconfig
 from types import FrameType
 
-import dpaudit
-
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), os.path.dirname(dpaudit.__file__))
 lines: dict[str, str] = {}
 

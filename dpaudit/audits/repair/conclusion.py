@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from dpaudit.audits.repair.result import Repair
 from dpaudit.stats import clearly_above
-from dpaudit.studies.remedy.result import Repair
 
 
 def as_flags(options: dict[str, Any]) -> str:

@@ -7,7 +7,8 @@ from dpaudit.evaluation.slices import Breakdown, Slice
 from dpaudit.privacy.statement import Privacy
 from dpaudit.record import Interval, Record
 from dpaudit.results import Result
-from dpaudit.studies.remedy.spec import Goal
+
+Goal = Literal["worst-slice", "cost-gap", "robustness"]
 
 
 class Candidate(Record):

@@ -1,0 +1,1 @@
+"""`scaffold`: a config and a policy to start from."""
