@@ -136,7 +136,7 @@ def users(data):
         arms = {
             "one shared model": {"personal_heads": False, "width": 32, "steps": 60},
             "CENTAUR": {},
-            "one local step": {"local_steps": 1},
+            "one step on all rows": {"local_steps": 1},
         }
         found = {
             name: train(dataset, build_settings(base | arm)).subject.examples.correct for name, arm in arms.items()

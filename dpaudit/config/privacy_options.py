@@ -34,7 +34,7 @@ class CanaryOptions(Options):
         "gradient", "gradient|input", "input mislabels test rows and sees only the final model; it is far weaker."
     )
     canaries: Annotated[int, Field(ge=50, le=100_000)] | None = option(
-        None, "N", "By default 10,000 gradient or 1,000 input canaries."
+        None, "N", "By default 40,000 gradient or 1,000 input canaries."
     )
 
 

@@ -23,7 +23,8 @@ def slices_to_hide(sizes: Mapping[Key, int], least: int, hidden_elsewhere: Itera
     sums = _sums(sizes)
     while hidden and (more := _by_each_sum(sums, sizes, hidden, least) or _by_all_sums(sums, sizes, hidden)):
         hidden |= more
-    return hidden
+    # An empty part of a hidden slice would name it, and say what its rows are not.
+    return hidden | {key for key, n in sizes.items() if not n and any(frozenset([pair]) in hidden for pair in key)}
 
 
 def _sums(sizes: Mapping[Key, int]) -> list[Sum]:

@@ -59,7 +59,7 @@ def test_planted_bugs_are_refuted(cli, monkeypatch, bug):
 
 def test_half_the_noise_is_refuted_by_the_curve_though_not_by_epsilon(cli, monkeypatch):
     monkeypatch.setattr(*scaled_noise(lambda mechanism: 0.5))
-    result = cli.json("canary --epsilon 8 --canaries 4000 --seed 0", code=1)
+    result = cli.json("canary --epsilon 8 --seed 0", code=1)
     assert result["curve_refuted"] and result["epsilon_lower_bound"] < 8
 
 

@@ -155,4 +155,7 @@ def test_the_long_tail_pays_most_and_its_images_are_opt_in(cli):
     assert rare["privacy_cost"] > typical["privacy_cost"] + 0.1
     assert sum(each["n"] for each in result["by_class_typicality"]) == result["overall"]["n"]
     assert cli.json("disparity model.pt --twin --show-images 6 --report shown.html") == result
-    assert ["private data" in Path(name).read_text() for name in ("plain.html", "shown.html")] == [False, True]
+    assert ["These are private data" in Path(name).read_text() for name in ("plain.html", "shown.html")] == [
+        False,
+        True,
+    ]

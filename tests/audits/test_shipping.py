@@ -41,7 +41,7 @@ def test_a_data_frame_scores_as_a_file_does(cli, trained):
     frame.loc[0, ["income", "job"]] = None
     frame.to_csv("new.csv", index=False)
     assert cli.json("predict r.safetensors --data new.csv --out scores.csv")["n"] == 400
-    expected = pd.read_csv("scores.csv")[["p_0", "p_1"]]
+    expected = pd.read_csv("scores.csv")[["probability_0", "probability_1"]]
     np.testing.assert_allclose(dpaudit.load_model("r.safetensors")(frame).softmax(1).detach(), expected, atol=1e-5)
     np.testing.assert_allclose(dpaudit.predict("r.safetensors", frame).probabilities, expected, atol=1e-5)
 

@@ -26,6 +26,7 @@ CORRECTED = {
     *(("fnr --data", f"/json/by_{part}/") for part in ("class", "cell")),
     ("budget dpsgd", "/json/tradeoff/tpr"),
     ("sweep", "/json/results/epsilon"),
+    ("absent.pt", "/json: None became"),  # A failure printed no JSON, and now prints its error.
 }
 
 

@@ -61,7 +61,7 @@ def test_limits_for_one_column_or_slice():
 
 
 @pytest.mark.parametrize(
-    "rule", ["min_accuracy: 0.837", "max_group_gap: 0.115\nmin_slice_size: 30", "min_group_accuracy: 0.37"]
+    "rule", ["min_accuracy: 0.837", "max_group_gap: 0.115\nmin_slice_size: 300", "min_group_accuracy: 0.37"]
 )
 def test_the_rows_that_it_names_would_decide_a_rule(rule):
     (check,) = judged(rule).checks

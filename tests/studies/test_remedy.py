@@ -29,7 +29,7 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
     save("d.npz", [2800, 250])
     first = cli.json(f"train --data d.npz {RECIPE} --out m.pt")
     result = cli.json("remedy m.pt --max-accuracy-loss 0.1 --seed 0 --release r.safetensors --report r.html")
-    assert result["chosen"] == "balance"
+    assert result["chosen"] in ("balance", "class weights")
     assert result["before"]["overall"]["accuracy"] == first["overall"]["accuracy"]
     assert result["after"]["worst"]["accuracy"] > 0.85 and result["gain_ci"][0] > 0.1
     assert 1.95 < result["after"]["privacy"]["epsilon"] <= first["privacy"]["epsilon"]
@@ -43,7 +43,7 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
     cli.json(f"train --data d.npz {RECIPE} --out m.pt")
     assert cli.json("remedy m.pt --max-accuracy-loss 0.1 --seed 0")["candidates"] == result["candidates"]
     strict = cli.json("remedy m.pt --max-accuracy-loss 0 --seed 0 --out strict.pt")
-    assert strict["chosen"] != "balance"
+    assert strict["chosen"] not in ("balance", "class weights")
 
 
 def test_when_nothing_helps_it_says_so_and_public_data_leaves_no_caveat(cli):

@@ -31,9 +31,10 @@ from tests.helpers import Residual, make_loop, oracle, pld_epsilon
     ],
     ids=lambda remedy: "-".join(remedy),
 )
-def test_one_record_or_user_moves_the_sum_by_at_most_the_bound(engine, remedy, backbone_folder):
+def test_one_record_or_user_moves_the_sum_by_at_most_the_bound(engine, remedy, backbone_folder, monkeypatch):
     if engine == "single" and "personal_heads" in remedy:
         engine, remedy = "fast", remedy | {"local_steps": 3}  # That engine is refused, and local steps need none.
+        monkeypatch.setattr(torch, "rand", torch.zeros)  # So that the other users' rows are dealt alike both times.
     loop, sums = make_loop(engine=engine, **remedy), []
     for _ in range(3):
         loop.step()

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import dpaudit
 from dpaudit.verification import run
@@ -24,6 +25,7 @@ def forked(monkeypatch):
         if not child:
             try:
                 sys.stdout = sys.stderr = log.open("w", buffering=1)
+                torch.seed()  # As in a new process.
                 host(*command[3:])
             finally:
                 os._exit(1)

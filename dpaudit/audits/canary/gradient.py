@@ -29,7 +29,7 @@ class _Probed(nn.Module):
 
     def __init__(self, network: nn.Module, count: int, length: float) -> None:
         super().__init__()
-        self.probe = nn.Linear(count, 1, bias=False)
+        self.probe = nn.Embedding(count, 1)
         nn.init.zeros_(self.probe.weight)
         self.network, self.length = network, length
         self.canaries: Tensor | None = None
@@ -40,9 +40,7 @@ class _Probed(nn.Module):
             return logits
         classes = logits.shape[1]
         is_canary = (self.canaries >= 0)[:, None]
-        marks = logits.new_zeros(len(x), self.probe.in_features)
-        marks.scatter_(1, self.canaries.clamp_min(0)[:, None], is_canary.to(marks.dtype) * self.length * classes)
-        out = self.probe(marks)
+        out = self.probe(self.canaries.clamp_min(0)) * (self.length * classes)
         # The value is always zero, so the gradient stays the same however the weight moves.
         return torch.where(is_canary, nn.functional.pad(out - out.detach(), (0, classes - 1)), logits)
 
@@ -94,7 +92,7 @@ def gradient_canary_scores(plan: FitSpec, included: np.ndarray) -> np.ndarray:
     def watch(loop: Loop) -> None:
         gradient = loop.network.get_parameter("probe.weight").grad
         assert gradient is not None
-        seen = gradient[0].double().cpu().numpy() * mechanism.batch_size / noise.clip
+        seen = gradient[:, 0].double().cpu().numpy() * mechanism.batch_size / noise.clip
         if_sampled = np.log(rate) + (2 * seen - 1) / (2 * noise.multiplier**2)
         scores[:] += if_sampled if rate == 1 else np.logaddexp(np.log1p(-rate), if_sampled)
 

@@ -26,6 +26,7 @@ from dpaudit.training.spec import TrainingSpec
 from dpaudit.training.start import starting_point
 
 CONFIDENCE = 0.95
+_GRADIENT_CANARIES = 40_000  # With a quarter as many, halved noise at ε 8 often goes unnoticed.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def audit_with_canaries(source: Source, data: DataSpec, asked: TrainingSpec, spe
     privacy = plan.privacy()
     rng = Randomness(asked.seed).generator()
     if spec.kind == "gradient":
-        included = rng.random(spec.count or 10_000) < 0.5
+        included = rng.random(spec.count or _GRADIENT_CANARIES) < 0.5
         scores = gradient_canary_scores(plan, included)
     else:
         included = rng.random(spec.count or min(1000, len(start.dataset.test))) < 0.5

@@ -14,7 +14,7 @@ from dpaudit.notices import Notice, caveat
 from dpaudit.training.engines.base import add_scaled
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.mechanisms.base import Workbench
-from dpaudit.training.mechanisms.local_steps import local_gradients
+from dpaudit.training.mechanisms.local_steps import halves, local_gradients
 from dpaudit.training.mechanisms.users import PoissonUsers, padded_chunks, rows_by_user
 from dpaudit.training.spec import TrainingSpec
 
@@ -41,7 +41,10 @@ class _WithHeads(nn.Module):
 
 
 class Centaur(PoissonUsers):
-    """A sampled user first fits their head, and then takes a few steps on their own copy of the body."""
+    """A sampled user fits their head on half of their rows, and trains their own copy of the body on the rest.
+
+    With one local step, both use all of the rows.
+    """
 
     has_heads = True
 
@@ -89,10 +92,11 @@ class Centaur(PoissonUsers):
             super().add_chunk(bench, x, y)
             return
         body = bench.network.body
+        for_head, for_body = halves(y)
         with bench.engine.paused():
             with torch.no_grad():
-                heads = fit_heads(body(x).unflatten(0, y.shape), y, bench.network.classes)
-            gradients = local_gradients(body, x.unflatten(0, y.shape), y, heads, self.recipe.local_steps)
+                heads = fit_heads(body(x).unflatten(0, y.shape), for_head, bench.network.classes)
+            gradients = local_gradients(body, x.unflatten(0, y.shape), for_body, heads, self.recipe.local_steps)
         add_scaled(gradients, bench.clipping if self.noise else torch.ones_like, 1, bench.masks)
 
     def rows_at_once(self, bench: Workbench, batch: list[np.ndarray]) -> int:

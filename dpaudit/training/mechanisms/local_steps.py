@@ -10,6 +10,18 @@ from dpaudit.training.losses import IGNORED
 LOCAL_RATE = 0.05
 
 
+def halves(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Each user's labels, dealt at random into two parts. A lone row is in both.
+
+    A head can fit a few rows under any body, so the same rows would teach the body nothing.
+    """
+    is_real = y != IGNORED
+    counts = is_real.sum(1, keepdim=True)
+    ranks = torch.rand(y.shape, device=y.device).masked_fill(~is_real, 2).argsort(1).argsort(1)
+    is_first = ranks < (counts + 1) // 2
+    return y.masked_fill(~is_first, IGNORED), y.masked_fill(is_first & (counts > 1), IGNORED)
+
+
 def local_gradients(body: nn.Module, x: Tensor, y: Tensor, heads: Tensor, steps: int) -> dict[nn.Parameter, Tensor]:
     """Each user's mean gradient over so many steps, which is their change of the body over the length of those steps.
 

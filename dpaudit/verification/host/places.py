@@ -3,9 +3,11 @@
 import os
 import sys
 import sysconfig
+from pathlib import Path
 from types import FrameType
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), os.path.dirname(dpaudit.__file__))
+_DPAUDIT = str(Path(__file__).parents[2])
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _DPAUDIT + os.sep)
 lines: dict[str, str] = {}
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dpaudit.models.probing import plain_copy
+from dpaudit.training.mechanisms.local_steps import halves
 from dpaudit.training.mechanisms.users import rows_by_user
 from tests.helpers import dataset_of, make_loop, oracle, pld_epsilon
 
@@ -59,6 +60,13 @@ def test_dealing_gives_each_user_the_same_few_classes_on_both_sides():
         assert len({*dataset.train.y[train], *dataset.test.y[test]}) == 2
 
 
+def test_a_head_and_the_body_learn_from_different_rows():
+    for_head, for_body = (each >= 0 for each in halves(torch.tensor([[0, 1, 2, 3, 4], [1, 1, -100, -100, -100]])))
+    assert (for_head.sum(1).tolist(), for_body.sum(1).tolist()) == ([3, 1], [2, 1])
+    assert not (for_head & for_body).any()
+    assert [each.tolist() for each in halves(torch.tensor([[7, -100]]))] == [[[7, -100]]] * 2
+
+
 def test_centaur_beats_one_shared_model_and_releases_no_head(cli):
     base = "train --data digits --simulate-users 60 --arch mlp --width 32 --epsilon 4 --steps 20 --seed 0"
     shared = cli.json(base)
@@ -68,6 +76,7 @@ def test_centaur_beats_one_shared_model_and_releases_no_head(cli):
     assert b'"heads"' not in Path("body.safetensors").read_bytes()
     result = cli.json("audit model.pt")
     assert result["disparity"]["overall"]["accuracy"] == personal["overall"]["accuracy"]
-    assert set(result["skipped"]) == {"twin", "attack"}
+    assert set(result["skipped"]) == {"attack"}
+    assert result["disparity"]["overall"]["baseline_accuracy"] > 0.9
     cli.json(f"{base} --personal-heads --seed 1 --out other.pt")
     assert "this model's personal heads" in cli.error("disparity model.pt --heads other.heads.safetensors")
