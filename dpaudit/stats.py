@@ -1,6 +1,7 @@
 """Confidence intervals. All are two-sided at 95% unless a `tail` probability says otherwise."""
 
 from collections.abc import Callable, Sequence
+from decimal import ROUND_CEILING, Context
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -123,3 +124,8 @@ def widen_for_seeds(rows: Interval, by_seed: ArrayLike, least: float, most: floa
     """The same for one figure."""
     low, high = widen_for_runs((np.array(rows[0]), np.array(rows[1])), np.asarray(by_seed, float), least, most=most)
     return float(low), float(high)
+
+
+def rounded_up(bound: float) -> str:
+    """An upper bound, such as ε, to three figures and never below the truth."""
+    return f"{float(Context(3, ROUND_CEILING).create_decimal(f'{bound:.12g}')):g}"

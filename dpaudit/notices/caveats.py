@@ -23,7 +23,7 @@ CAVEATS = {
     "classes-from-data": "The class names were read from the data, outside ε. Declare `classes` to avoid that.",
     "columns-from-data": (
         "The scaling and category lists of {columns} column(s) were derived from the data, outside ε. "
-        "--preprocessing private avoids that."
+        "`--preprocessing private` avoids that."
     ),
     "scale-from-data": "The inputs' scaling was derived from the data, outside ε. Declare --bounds to avoid that.",
     "transformer-fitted": "The transformer before the model was fitted outside ε, and can leak the rows that it saw.",

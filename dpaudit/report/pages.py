@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 
 from dpaudit.errors import InputError
 from dpaudit.report import views
-from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page, rounded_up
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page
 from dpaudit.report.pictures import render_plots
 from dpaudit.report.views.common import handling_notes, privacy_blocks
 from dpaudit.results import Result
+from dpaudit.stats import rounded_up
 from dpaudit.text import printable
 from dpaudit.version import __version__
 

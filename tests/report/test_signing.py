@@ -22,7 +22,7 @@ def test_the_page_says_what_was_judged(cli, people, monkeypatch):
     for name in ("people.csv", "new.csv", "model.pt"):
         assert hashlib.sha256(Path(name).read_bytes()).hexdigest() in text
     first_screen = text[: text.index("Gate")]
-    for words in ("paid", "400 test rows of new.csv", "1970-01-02", "private data", "PASS", "Over 2 runs", "ε = 7.9"):
+    for words in ("paid", "400 test rows of new.csv", "1970-01-02", "private data", "PASS", "2 runs", "ε = 7.9"):
         assert words in first_screen
     assert all(
         words in text for words in ("age, income, job", "sex (not an input)", "job (an input too)", "Remedies tried")

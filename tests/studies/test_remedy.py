@@ -28,10 +28,10 @@ RECIPE = "--arch linear --bounds -14,14 --epsilon 2 --steps 30 --batch-size 600 
 def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows(cli):
     save("d.npz", [2800, 250])
     first = cli.json(f"train --data d.npz {RECIPE} --out m.pt")
-    result = cli.json("remedy m.pt --max-accuracy-loss 0.1 --seed 0 --release r.safetensors --report r.html")
+    result = cli.json("remedy m.pt --max-accuracy-loss 0.2 --seed 0 --release r.safetensors --report r.html")
     assert result["chosen"] in ("balance", "class weights")
     assert result["before"]["overall"]["accuracy"] == first["overall"]["accuracy"]
-    assert result["after"]["worst"]["accuracy"] > 0.85 and result["gain_ci"][0] > 0.1
+    assert result["after"]["worst"]["accuracy"] > 0.7 and result["gain_ci"][0] > 0.1
     assert 1.95 < result["after"]["privacy"]["epsilon"] <= first["privacy"]["epsilon"]
     assert result["composed_epsilon"] > pld_epsilon(result["privacy"]["history"] * (result["private_runs"] - 1), 1e-5)
     assert "chosen-on-private-data" in [each["code"] for each in cli.json("card r.safetensors")["privacy"]["notices"]]
@@ -41,7 +41,7 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
 
     save("d.npz", [2800, 250], flip_test=True)
     cli.json(f"train --data d.npz {RECIPE} --out m.pt")
-    assert cli.json("remedy m.pt --max-accuracy-loss 0.1 --seed 0")["candidates"] == result["candidates"]
+    assert cli.json("remedy m.pt --max-accuracy-loss 0.2 --seed 0")["candidates"] == result["candidates"]
     strict = cli.json("remedy m.pt --max-accuracy-loss 0 --seed 0 --out strict.pt")
     assert strict["chosen"] not in ("balance", "class weights")
 

@@ -15,7 +15,7 @@ from dpaudit.audits.robustness.result import Robustness
 from dpaudit.evaluation.slices import Keyed, Slice
 from dpaudit.evaluation.worst import large_enough, worst_slice
 from dpaudit.record import Interval
-from dpaudit.stats import clearly_above, clearly_below
+from dpaudit.stats import clearly_above, clearly_below, rounded_up
 
 Paying = TypeVar("Paying", Slice, SliceCause)
 _CAUSES = {"share": "it is rare", "feature_norm": "its feature is weak", "clip_factor": "it is clipped hard"}
@@ -148,7 +148,7 @@ def measured_cause(cause: Cause, about: Keyed | None = None) -> str:
     payer = own or _pays_most(cause.measured_slices)
     if payer is None:
         return f"Over {cause.runs} runs, no slice pays a clear cost for privacy, so there is no cause to name."
-    return f"Over {cause.runs} runs: {cause_in_words(payer)}"
+    return f"{cause_in_words(payer)} These are means of {cause.runs} runs."
 
 
 def under_attack(attack: Robustness) -> str:
@@ -185,9 +185,7 @@ def _next_step(figures: Figures) -> str | None:
     needs_help = disparity.collapsed is not None or _pays_most(disparity.measured_slices)
     if not needs_help or epsilon is None:
         return None
-    return (
-        f"No tested repair is shown. `dpaudit remedy` tests those that suit this data, at the same ε = {epsilon:.3g}."
-    )
+    return f"No tested repair is shown. `dpaudit remedy` tests those that suit this data, at ε = {rounded_up(epsilon)}."
 
 
 def findings(figures: Figures, cause: Cause | None = None, repair: Repair | None = None) -> list[str]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dpaudit.audits.repair.result import Repair
-from dpaudit.stats import clearly_above
+from dpaudit.stats import clearly_above, rounded_up
 
 
 def as_flags(options: dict[str, Any]) -> str:
@@ -21,7 +21,7 @@ def as_flags(options: dict[str, Any]) -> str:
 def conclusion(repair: Repair) -> str:
     """It claims a repair only if the test rows confirm it."""
     before, after = repair.before, repair.after
-    epsilon = f"ε = {after.privacy.epsilon:.3g}"
+    epsilon = f"ε = {rounded_up(after.privacy.epsilon or 0)}"
     if repair.chosen is None:
         costly = [each.name for each in repair.candidates if each.status == "costs too much accuracy"]
         text = f"No remedy helped beyond chance at {epsilon}, so the recipe stays as it is."

@@ -32,4 +32,6 @@ def blocks(result: AuditResult) -> list[Block]:
         found += membership.blocks(result.membership, conclude=False)
     if result.skipped:
         found += [Heading("Not run"), Bullets([f"{name}: {why}" for name, why in result.skipped.items()])]
-    return found + (train.blocks(result.train) if result.train else [])
+    if result.train:
+        found += [Heading("Training"), *train.run_blocks(result.train)]
+    return found

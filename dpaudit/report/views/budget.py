@@ -4,7 +4,8 @@ from functools import partial
 
 from dpaudit.budgets.result import BudgetResult
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, rounded_up
+from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text
+from dpaudit.stats import rounded_up
 
 TITLE = "Privacy budget"
 _COMPARED = {

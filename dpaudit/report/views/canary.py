@@ -3,7 +3,8 @@
 import math
 
 from dpaudit.audits.canary.result import CanaryResult
-from dpaudit.report.blocks import Block, Heading, Text, rounded_up
+from dpaudit.report.blocks import Block, Heading, Text
+from dpaudit.stats import rounded_up
 
 TITLE = "Canary audit"
 

@@ -2,8 +2,9 @@
 
 from dpaudit.audits.card.result import CardResult, Odds
 from dpaudit.privacy.ledger import Ledger
-from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number, rounded_up
+from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number
 from dpaudit.report.views.common import privacy_blocks
+from dpaudit.stats import rounded_up
 
 TITLE = "Privacy card"
 STANDS_ALONE = True  # It has its own account of the privacy, and no intervals to explain.

@@ -15,11 +15,11 @@ from dpaudit.report.blocks import (
     decimals,
     number,
     percent,
-    rounded_up,
     signed_points,
     span,
 )
 from dpaudit.results import Check, Result
+from dpaudit.stats import rounded_up
 
 VERDICTS = {
     "pass": "PASS: every rule is met.",

@@ -6,7 +6,8 @@ from typing import Any
 
 from dpaudit.config.values import parse_number
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, number, rounded_up
+from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, number
+from dpaudit.stats import rounded_up
 from dpaudit.studies.sweep.result import Estimate, Point, SweepResult, describe
 
 TITLE = "Sweep report"

@@ -9,20 +9,22 @@ TITLE = "Training report"
 
 def blocks(result: Training) -> list[Block]:
     """The accuracy, the recipe and the files written."""
-    recipe = result.recipe
-    found: list[Block] = [
-        Heading("Training"),
-        Text(overall_text(result.overall), "strong"),
-        Text(
-            f"({recipe.steps:,} steps of {recipe.optimizer}, expected batch {recipe.batch_size:,}, "
-            f"learning rate {recipe.lr:g}, {result.train_seconds:.1f} s)",
-            "quiet",
-        ),
-    ]
     overall = result.overall
+    found: list[Block] = [Heading("Training"), Text(overall_text(overall), "strong")]
     if overall.auc is not None:
         figures = (decimals(value, 3) for value in (overall.auc, overall.loss, overall.calibration_error))
-        found.insert(2, Text("AUC is {}, log loss {}, and calibration error {}.".format(*figures)))
+        found.append(Text("AUC is {}, log loss {}, and calibration error {}.".format(*figures)))
+    return found + run_blocks(result)
+
+
+def run_blocks(result: Training) -> list[Block]:
+    """The recipe and the files written."""
+    recipe = result.recipe
+    summary = (
+        f"({recipe.steps:,} steps of {recipe.optimizer}, expected batch {recipe.batch_size:,}, "
+        f"learning rate {recipe.lr:g}, {result.train_seconds:.1f} s)"
+    )
+    found: list[Block] = [Text(summary, "quiet")]
     if result.checkpoint:
         found.append(
             Text(f"Saved {result.checkpoint}. It can identify training rows, so keep it as private as the data.")

@@ -1,7 +1,8 @@
 """The view of `verify`."""
 
-from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number, rounded_up
+from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number
 from dpaudit.report.views.common import check_note
+from dpaudit.stats import rounded_up
 from dpaudit.verification.result import VerifyResult
 
 TITLE = "Script check"
