@@ -1,6 +1,6 @@
-"""Test accuracy of a sample config over seeds 0, 1 and 2.
+"""Test accuracy of a sample config over seeds 0, 1 and so on.
 
-python benchmarks/records.py sample_configs/mnist-cnn.yaml --data FOLDER [KEY=VALUE ...]
+python benchmarks/records.py sample_configs/mnist-cnn.yaml --data FOLDER [--seeds 3] [KEY=VALUE ...]
 """
 
 import argparse
@@ -16,12 +16,13 @@ def main():
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--data")
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
     flags = {"data": arguments.data} | dict(item.split("=", 1) for item in arguments.overrides)
     settings = build_settings(flags, arguments.config)
     dataset = load_dataset(settings)
     accuracies = []
-    for seed in range(3):
+    for seed in range(arguments.seeds):
         trained = train(dataset, settings.replace(seed=seed))
         examples = trained.subject.examples
         accuracies.append(100 * examples.correct.mean())

@@ -4,4 +4,3 @@ data: cifar10
 backbone: timm/resnet18.a1_in1k
 backbone_size: 160
 epsilon: 2
-average: 0.99

@@ -6,6 +6,7 @@
 epsilon: 3
 methods:
   DP-SGD: {}
+  balance: {balance: true}
   averaging: {average: 0.99}
   automatic: {clipping: automatic}
   global-adapt: {clipping: global-adapt}

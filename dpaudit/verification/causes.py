@@ -15,6 +15,8 @@ def cause_of_low_noise(step: ProbedStep, claimed: float, clip: float | None, bat
     """`clip` is the clip norm that the script means to use, if that is known."""
     assert step.multiplier
     ratio = step.multiplier / claimed
+    if ratio < 1e-4:
+        return "next to none is added, or all weights of a tensor get the same draw"
     moved = [part for part in step.by_tensor if part > 0.01 * step.sensitivity]
     if len(moved) > 1 and max(moved) < 1.02 * min(moved) and _is_near(ratio, len(moved) ** -0.5, step):
         return f"each of {len(moved)} tensors is clipped by itself, but the noise is that of one"

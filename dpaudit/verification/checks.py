@@ -174,9 +174,7 @@ def _sampling(evidence: Evidence) -> Check:
     fault = faults.get(kind or "")
     if fault and evidence.seen.opacus.has_engine:
         fault += "; use the loader that make_private returned, with poisson_sampling=True"
-    return evidence.found(
-        fault, "batches", None if kind else "how batches are drawn could not be told; state --records"
-    )
+    return evidence.found(fault, "batches", None if kind else "how batches are drawn could not be told")
 
 
 def _sample_rate(evidence: Evidence) -> Check:

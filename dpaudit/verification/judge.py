@@ -22,7 +22,8 @@ _RANGE_IN_INTERVALS = 2.4  # A probed step's range, in widths of a 95% interval.
 
 def judge(script: str, seen: Observation, spec: VerifySpec) -> VerifyResult:
     """The checks, with the claim and the measurements side by side."""
-    sampler, claim = sampler_of(seen.batches, spec.records), _claim(seen, spec)
+    claim = _claim(seen, spec)
+    sampler = sampler_of(seen.batches, spec.records, claim.sample_rate)
     evidence = Evidence(seen, claim, sampler, heard=spec.sigma is None)
     if seen.steps:
         checks = [check(evidence).replace(rule=rule) for rule, check in CHECKS.items()]

@@ -46,6 +46,7 @@ class Batches(Record):
     sizes: list[int]
     population: int | None
     is_permuted: bool  # No record comes twice in an epoch.
+    is_by_coins: bool = False  # Whether a number was drawn for each record at each step.
     rows_per_record: float | None = None
 
 

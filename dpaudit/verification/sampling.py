@@ -27,14 +27,16 @@ class Sampler:
     least_rate: float | None = None
 
 
-def sampler_of(batches: Batches | None, records: int | None) -> Sampler:
+def sampler_of(batches: Batches | None, records: int | None, claimed_rate: float | None) -> Sampler:
     """`records` is the number of training records, if the user stated it."""
     if batches is None or not batches.sizes:
         return Sampler()
     sizes, population = np.array(batches.sizes), batches.population or records
     if population is not None and population < sizes.max():
         population = records
-    kind = _kind(sizes, population, batches.is_permuted)
+    kind = _kind(sizes, population, batches.is_permuted, may_be_whole=claimed_rate in (None, 1))
+    if kind != "poisson" and batches.is_by_coins:
+        return Sampler()  # Poisson samples that are padded to a round size would look like this.
     if kind in ("shuffle", "fixed-size") or (sizes == population).all():
         rate = population and float(sizes.max() / population)
         return Sampler(kind, population, float(sizes.max()), rate, None, rate)
@@ -46,7 +48,7 @@ def sampler_of(batches: Batches | None, records: int | None) -> Sampler:
     return Sampler(kind, population, float(sizes.mean()), drawn / chances, (float(low), float(high)), least)
 
 
-def _kind(sizes: np.ndarray, population: int | None, is_permuted: bool) -> Sampling | None:
+def _kind(sizes: np.ndarray, population: int | None, is_permuted: bool, may_be_whole: bool) -> Sampling | None:
     if (sizes == population).all():
         return "poisson"  # At a rate of 1.
     mean = float(sizes.mean())
@@ -54,7 +56,7 @@ def _kind(sizes: np.ndarray, population: int | None, is_permuted: bool) -> Sampl
     commonest = max(Counter(sizes.tolist()).values())
     chances = law.pmf(np.arange(math.ceil(mean + 10 * law.std() + 2)))
     if distributions.binom.sf(commonest - 1, len(sizes), chances).sum() < RISK:
-        if population is None and len(set(sizes.tolist())) == 1 and not is_permuted:
+        if population is None and len(set(sizes.tolist())) == 1 and may_be_whole and not is_permuted:
             return None  # It may be the whole data each time.
         if mean >= 5 or len(set(sizes.tolist())) <= 2:  # Small batches also crowd together if empty ones go unseen.
             return "shuffle" if is_permuted else "fixed-size"

@@ -13,6 +13,8 @@ SOUND = {
     "lightning": {},
     "vmap": STATED,
     "numpy": {},
+    "nested_loaders": STATED,
+    "evaluates_first": {},
     "tiny_batches": TINY,
     "per_layer": {},
 }

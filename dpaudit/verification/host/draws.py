@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +32,9 @@ class Draws:
         self.delivered: Counter[int] = Counter()  # The records that each loader has given.
         self.latest: int | None = None  # The loader that gave the last batch, and the one that feeds training.
         self.feeding: int | None = None
-        self.last_size = 0
+        self.last_sizes: dict[int, int] = {}  # Of each loader's last batch.
+        self.before_training: set[int] | None = None  # The loaders that gave a batch before the first gradient.
+        self.since_gradient: Counter[int] = Counter()  # The records that each has given since the latest one.
         self._patch_numbers()
         patch(DataLoader, "__iter__", self._iterate)
         patch(_BaseDataLoaderIter, "_next_index", self._next_index)
@@ -63,7 +66,7 @@ class Draws:
         if self.recent:
             return max(self.recent)[0]
         dataset = self.loaders[self.feeding].dataset if self.feeding else None
-        return len(dataset) if hasattr(dataset, "__len__") else self.last_permuted  # type: ignore[arg-type]
+        return len(dataset) if isinstance(dataset, Sized) else self.last_permuted
 
     def _is_batch_draw(self, drawn: Any) -> bool:
         return not self.is_in_model and getattr(drawn, "ndim", 0) == 1 and len(drawn) >= _LEAST_POPULATION
@@ -112,7 +115,26 @@ class Draws:
     def begin(self) -> None:
         """Training starts here. Earlier draws may have made or split the data."""
         self.recent, self.feeding = [], self.latest
-        self.delivered = Counter({self.latest: self.last_size} if self.latest else {})
+        self.delivered = Counter(self.last_sizes)
+
+    def note_gradient(self) -> None:
+        """Some records' gradient has been taken."""
+        if self.before_training is None:
+            self.before_training = set(self.last_sizes)
+        self.since_gradient = Counter()
+
+    def settle(self, records: int) -> None:
+        """After a first step on so many records, decide which loader draws the batches, if any does.
+
+        It is one that gave a batch before that step, and about one more after it. A loader for evaluation gives
+        none or many, and one that only cuts a batch into parts is new each time.
+        """
+        fitting = [
+            loader
+            for loader, given in self.since_gradient.items()
+            if loader in (self.before_training or ()) and given <= 3 * records + _LEAST_POPULATION
+        ]
+        self.feeding = fitting[-1] if fitting else None
 
     def _iterate(self, original: Any, loader: DataLoader[Any]) -> Any:
         # Workers would not survive a fork. The main process draws the batches either way.
@@ -125,8 +147,9 @@ class Draws:
         indices, loader = original(iterator), getattr(iterator, "_watched_loader", None)
         if loader is None or not hasattr(indices, "__len__"):
             return indices
-        self.latest, self.last_size = loader, len(indices)
+        self.latest, self.last_sizes[loader] = loader, len(indices)
         self.delivered[loader] += len(indices)
+        self.since_gradient[loader] += len(indices)
         if loader != self.feeding:
             return indices
         places.note("batches")
@@ -138,7 +161,7 @@ class Draws:
     def dry_run(self) -> tuple[list[int], bool] | None:
         """The sizes of many more of the loader's batches, and whether an epoch holds no record twice."""
         loader = self.loaders.get(self.feeding or 0)
-        if loader is None or not hasattr(loader.dataset, "__len__"):
+        if loader is None or not isinstance(loader.dataset, Sized):
             return None
         sampler: Any = loader.batch_sampler or loader.sampler
         if type(sampler).__name__ == "BatchSplittingSampler":  # Opacus's BatchMemoryManager.

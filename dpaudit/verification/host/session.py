@@ -53,6 +53,8 @@ class Session:
             self._follow_plan(self.copy, ended)
             return
         if ended and (ended.uses or ended.optimizer_steps):
+            if ended.records and not any(self.sizes):
+                self.draws.settle(ended.records)
             self.sizes.append(ended.records)
             self.updates += max(ended.optimizer_steps.values(), default=1)
         if not self.sizes:
@@ -158,18 +160,24 @@ class Session:
         draws = self.draws
         delivered = draws.delivered[draws.feeding] if draws.feeding else 0
         rows_per_record = sum(self.sizes) / delivered if delivered else None
+        is_by_coins = False
         if self.dry_run and (self._dry_run_fits() or (rows_per_record or 1) > 1.3):
             sizes, is_permuted = self.dry_run
         else:
             # A new order for every step is no shuffle into batches.
             orders = sum(kind == "permutation" for _, kind in draws.recent)
             is_drawn_otherwise = len(draws.recent) > orders or orders >= len(self.sizes) - 1
+            is_by_coins = draws.recent.count((draws.population or 0, "each")) >= len(self.sizes) - 1
             sizes = self.sizes + [0] * (self.updates - len(self.sizes))
             is_permuted = (
                 self.dry_run[1] if self.dry_run else draws.last_permuted is not None and not is_drawn_otherwise
             )
         return Batches(
-            sizes=sizes, population=draws.population, is_permuted=is_permuted, rows_per_record=rows_per_record
+            sizes=sizes,
+            population=draws.population,
+            is_permuted=is_permuted,
+            is_by_coins=is_by_coins,
+            rows_per_record=rows_per_record,
         )
 
     def _write(self, observation: Observation) -> NoReturn:

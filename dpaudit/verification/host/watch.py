@@ -137,6 +137,7 @@ class Watcher:
 
         @functools.cache
         def count() -> None:
+            self.draws.note_gradient()
             step.uses.setdefault(position, Counter()).update(rows.keys)
             step.last_model = max(step.last_model, position) if len(step.uses) > 1 else position
 
