@@ -1,5 +1,6 @@
 """Shared fixtures. Real data is found through DPAUDIT_TEST_DATA and DPAUDIT_TEST_FASHION, or skipped."""
 
+import functools
 import json
 import os
 import shlex
@@ -12,7 +13,7 @@ import pytest
 import torch
 from hypothesis import settings
 from safetensors.torch import save_file
-from typer.testing import CliRunner
+from typer import testing
 
 from dpaudit import notices
 from dpaudit.cli.main import app
@@ -22,6 +23,8 @@ SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Building every command's flags takes longer than most commands do.
+testing._get_command = functools.cache(testing._get_command)
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Cli:
     """Runs dpaudit in this process. Every JSON result is held to the published schema."""
 
     def run(self, command, stdin=None):
-        result = CliRunner().invoke(app, shlex.split(command), input=stdin, catch_exceptions=False)
+        result = testing.CliRunner().invoke(app, shlex.split(command), input=stdin, catch_exceptions=False)
         return Outcome(result.exit_code, result.stdout, result.stderr)
 
     def json(self, command, code=0, stdin=None):

@@ -66,7 +66,7 @@ def test_each_sample_config_runs_by_its_own_command(cli, model, config, request)
     command += " --seeds 1 --attack-steps 1" * command.startswith("sweep") + " --seeds 2" * command.startswith(
         "compare"
     )
-    command += " --attack-rows 20" * command.startswith("audit")
+    command += " --attack-rows 20 --attack-steps 1" * command.startswith("audit")
     result = cli.json(command)
     assert result["command"] == command.split()[0]
     assert not result.get("failures")

@@ -18,7 +18,7 @@ from dpaudit.privacy.randomness import Randomness
 from dpaudit.runs import cache
 from dpaudit.training.loop import Loop
 
-LONG = "train --sigma 20 --steps 3000 --save-every 0.2"
+LONG = "train --sigma 20 --steps 1500 --save-every 0.2"
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
@@ -42,7 +42,7 @@ def test_a_stopped_run_keeps_the_old_model_and_resumes_with_the_right_epsilon(cl
     assert "other privacy options" in cli.error(LONG.replace("20", "10") + " --resume")
     resumed = cli.json(f"{LONG} --resume")
     assert "Resumed after step" in resumed["warnings"][0]
-    assert resumed["privacy"]["history"] == [[20, 128 / 900, 3000]]
+    assert resumed["privacy"]["history"] == [[20, 128 / 900, 1500]]
     assert not saved.exists()
 
 

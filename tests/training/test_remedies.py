@@ -1,9 +1,11 @@
+import json
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import dpaudit
@@ -200,3 +202,19 @@ def test_initialisations_have_their_variances():
     for scheme, variance in {"lecun": 1 / 64, "he": 2 / 64, "ntk": 2 / 256, "xavier": 2 / 320}.items():
         result = dpaudit.train(data="digits", arch="mlp", initialisation=scheme, sigma=1, steps=1, lr=1e-9, seed=0)
         assert result.model.net[1].weight.var().item() == pytest.approx(variance, rel=0.05)
+
+
+def test_a_backbones_saved_arguments_and_least_size_are_honoured(cli, backbone_folder):
+    import timm
+
+    path, arguments = Path("backbone/config.json"), {"act_layer": "gelu", "global_pool": "max"}
+    config = json.loads(path.read_text()) | {"model_args": arguments}
+    config["pretrained_cfg"]["min_input_size"] = [3, 32, 32]
+    path.write_text(json.dumps(config))
+    command = "train --data digits --backbone backbone --sigma 1 --steps 1"
+    cli.json(command)
+    theirs = timm.create_model("test_resnet", num_classes=0, **arguments).eval()
+    theirs.load_state_dict(load_file("backbone/model.safetensors"), strict=False)
+    x = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(dpaudit.load_model("model.pt").net[1](x), theirs(x), atol=1e-4, rtol=1e-4)
+    assert "at least 32 pixels" in cli.error(f"{command} --backbone-size 16")

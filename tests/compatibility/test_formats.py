@@ -1,4 +1,7 @@
-"""Files of format version 2 keep opening. They hold two stages by user, on version-1/visits.csv."""
+"""Files of format versions 2 and 3 keep opening.
+
+Version 2 holds two stages by user, on version-1/visits.csv. Version 3 holds centring, a shift and class weights.
+"""
 
 import json
 import shutil
@@ -30,3 +33,14 @@ def test_a_release_keeps_its_privacy_and_can_be_trained_further(cli):
     )
     assert len(further["privacy"]["stages"]) == 3
     assert further["privacy"]["epsilon"] > privacy["epsilon"]
+
+
+@pytest.mark.parametrize("name", ["balanced", "adversarial"])
+def test_version_3_keeps_its_figures(cli, name):
+    shutil.copytree(FIXTURES / "version-3", ".", dirs_exist_ok=True)
+    with open(f"{name}.json") as file:
+        then = json.load(file)
+    for model in (f"{name}.pt", f"{name}.safetensors --data rows.npz"):
+        now = cli.json(f"disparity {model}")
+        assert now["privacy"] == then["privacy"]
+        assert now["overall"]["loss"] == pytest.approx(then["overall"]["loss"], rel=1e-4)
