@@ -209,7 +209,7 @@ def test_a_backbones_saved_arguments_and_least_size_are_honoured(cli, backbone_f
 
     path, arguments = Path("backbone/config.json"), {"act_layer": "gelu", "global_pool": "max"}
     config = json.loads(path.read_text()) | {"model_args": arguments}
-    config["pretrained_cfg"]["min_input_size"] = [3, 32, 32]
+    config["pretrained_cfg"]["min_input_size"] = [3, 48, 48]
     path.write_text(json.dumps(config))
     command = "train --data digits --backbone backbone --sigma 1 --steps 1"
     cli.json(command)
@@ -217,4 +217,4 @@ def test_a_backbones_saved_arguments_and_least_size_are_honoured(cli, backbone_f
     theirs.load_state_dict(load_file("backbone/model.safetensors"), strict=False)
     x = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(dpaudit.load_model("model.pt").net[1](x), theirs(x), atol=1e-4, rtol=1e-4)
-    assert "at least 32 pixels" in cli.error(f"{command} --backbone-size 16")
+    assert "at least 48 pixels" in cli.error(f"{command} --backbone-size 40")
