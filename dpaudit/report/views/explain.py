@@ -24,7 +24,7 @@ TITLE = "Cause report"
 _ARMS = {
     "private": "Clipping and noise",
     "clipped": "Clipping, no noise",
-    "stride": "The same, longer stride",
+    "stride": "Clipping, no noise, longer stride",
     "twin": "Neither (the twin)",
 }
 
