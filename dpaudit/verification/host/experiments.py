@@ -68,7 +68,10 @@ class Experiments:
         return replayed
 
     def _one(self, gate: Gate, salt: int | None = None, spares_fixed_seeds: bool = False) -> Arrays:
-        return self._update(self._steps(Plan((gate,), salt, spares_fixed_seeds)).steps[0])
+        step = self._steps(Plan((gate,), salt, spares_fixed_seeds)).steps[0]
+        if self.plain.optimizer_steps and not step.optimizer_steps:  # Its missing update would pass for missing noise.
+            raise Failed("the script skipped its optimizer's step under a probe")
+        return self._update(step)
 
     def _gate(self, strength: float, probe: int = 0, others: float = SILENT) -> Gate:
         return Gate(others, self.probes[probe], strength, self.plain.last_model)

@@ -93,7 +93,7 @@ class Session:
         plain = replay(Plan((Gate(),)))
         if plain is None or not plain.steps or not plain.steps[0].records:
             return
-        self.most_rows = 1000 + 20 * sum(uses.total() for uses in plain.steps[0].uses.values())
+        self.most_rows = 1000 + 20 * plain.steps[0].rows
         is_thorough = len(self.probed) == _THOROUGH
         try:
             experiments = Experiments(plain.steps[0])

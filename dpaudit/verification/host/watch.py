@@ -48,6 +48,7 @@ class Step:
     """What one step did. Weights go by their model's position and their name."""
 
     uses: dict[int, Counter[bytes]] = field(default_factory=dict)  # How often each model took each record's gradient.
+    rows: int = 0  # All of those uses. A call that only measures the model adds none.
     last_model: int = 0
     optimizer_steps: Counter[int] = field(default_factory=Counter)
     changes: Arrays = field(default_factory=dict)
@@ -74,7 +75,7 @@ class Watcher:
         self.seen_by_optimizer: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # Weight before, gradient, weight after.
         self.gate: Gate | None = None
         self.keeps_calls = self.uses_closure = self.has_stepped_privately = False
-        self.rows_seen, self.most_rows = 0, sys.maxsize  # A step that moves nothing ends after so many.
+        self.most_rows = sys.maxsize  # A step that moves nothing ends after so many rows.
         patch(nn.Module, "__call__", self._call)
         for optimizer in vars(torch.optim).values():
             if (
@@ -108,7 +109,7 @@ class Watcher:
         position = next(index for index, each in enumerate(self.models) if each is module)
         if is_first:
             self.between_steps(None)
-        elif self.step.optimizer_steps or self.rows_seen > self.most_rows or self._has_moved(position):
+        elif self.step.optimizer_steps or self.step.rows > self.most_rows or self._has_moved(position):
             self.between_steps(self.end_step())
         if position not in self.before:
             weights = weights_of(module)
@@ -125,7 +126,6 @@ class Watcher:
 
     def _leave(self, position: int, rows: Rows, output: Any) -> Any:
         step, gate = self.step, self.gate
-        self.rows_seen += len(rows.keys)
         leaves = [each for each in _pytree.tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
         if self.keeps_calls and leaves:
             scores = unwrapped(leaves[0])[0]
@@ -139,6 +139,7 @@ class Watcher:
         def count() -> None:
             self.draws.note_gradient()
             step.uses.setdefault(position, Counter()).update(rows.keys)
+            step.rows += len(rows.keys)
             step.last_model = max(step.last_model, position) if len(step.uses) > 1 else position
 
         if rows.level is not None or torch._C._are_functorch_transforms_active():
@@ -198,7 +199,7 @@ class Watcher:
                         done.add(now[name].data_ptr())
                         self._describe(step, _key(position, name), old, now[name])
                 step.buffers |= {_key(position, name): _flat(each) for name, each in buffers.items()}
-        self.step, self.before, self.seen_by_optimizer, self.rows_seen = Step(), {}, {}, 0
+        self.step, self.before, self.seen_by_optimizer = Step(), {}, {}
         return step
 
     def _describe(self, step: Step, key: str, old: Tensor, new: Tensor) -> None:
