@@ -1,6 +1,6 @@
 """Time and peak memory of one training step: the fast engine, Opacus's four modes, and no privacy.
 
-    python benchmarks/engines.py [--models cnn mlp] [--rounds 7] [--no-memory]
+    python benchmarks/engines.py [--models cnn mlp] [--rounds 9] [--no-memory]
 
 Every step covers the forward and backward pass, clipping, noise and the update, on a batch of fixed size.
 Rounds are interleaved and the median is reported. Opacus gets its best of three chunk sizes, and
@@ -191,9 +191,9 @@ def own_peak(arch, name):
 
     find_device("cpu")
     # A tiny step first, so that library code paged in on first use is not counted for any case.
-    make = functools.partial(dpaudit_step, arch, True, 10) if name == "fast×10" else cases(arch)[name]
     real = MODELS[arch]
     MODELS[arch] = (*real[:2], 8)
+    make = functools.partial(dpaudit_step, arch, True, 10) if name == "fast×10" else cases(arch)[name]
     (cases(arch)["fast"] if name == "fast×10" else make)()()
     MODELS[arch] = real
     step = make()
@@ -213,7 +213,7 @@ def peak(arch, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-memory", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

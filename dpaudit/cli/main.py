@@ -1,6 +1,8 @@
 """The entry point: builds the commands, and turns every outcome into an exit code."""
 
+import atexit
 import contextlib
+import gc
 import inspect
 import json
 import os
@@ -144,6 +146,9 @@ def schema() -> None:
 def main() -> None:
     """Run the command that `sys.argv` names."""
     harden_streams()
+    # torch and SciPy make many lasting objects. Searching them for cycles, as they load and at exit, takes seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # Unwinding, instead of dying on the spot, removes draft files and stops workers.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app(prog_name="dpaudit")

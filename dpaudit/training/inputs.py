@@ -1,5 +1,6 @@
 """Feeding rows to a model."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,8 +10,12 @@ from torch import Tensor
 from dpaudit import progress
 from dpaudit.data.dataset import Rows
 from dpaudit.models.classifier import Classifier
+from dpaudit.models.knots import KnotEncoder
+from dpaudit.models.preprocessing import TableEncoder
 from dpaudit.models.text import TextAndColumns
 from dpaudit.training.augmentation import random_views
+
+_MOST_ENCODED = 2**24  # Values. A table with more is encoded batch by batch.
 
 
 class Inputs:
@@ -36,7 +41,17 @@ class Inputs:
             return self.model.prepare(self.perturb(x, y) if self.perturb else x), y
         if self.model.is_costly_to_prepare:
             return self.model.centred(torch.from_numpy(self._features()[indices]).to(self.device)), y
+        if self._encoded is not None:
+            return self.model.centred(self._encoded.index_select(0, torch.from_numpy(indices).to(self.device))), y
         return self._prepare(indices), y
+
+    @functools.cached_property
+    def _encoded(self) -> Tensor | None:
+        """All rows of a small table. Encoding each batch afresh would take a third of a step."""
+        encoder = next(iter(self.model.steps), None)
+        if not isinstance(encoder, KnotEncoder | TableEncoder) or encoder.width * len(self) > _MOST_ENCODED:
+            return None
+        return self.model.features(torch.from_numpy(self.rows.x).to(self.device))
 
     def sample(self, count: int = 5) -> tuple[Tensor, Tensor]:
         """A few records from across the rows, for checks."""

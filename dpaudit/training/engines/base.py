@@ -57,6 +57,13 @@ def attach_gradient(model: nn.Module) -> Tensor:
     return flat
 
 
+def joint_norms(norms: list[Tensor]) -> Tensor:
+    """Each record's norm over all parameters, from its norm for each."""
+    if len(norms) == 1:
+        return norms[0]
+    return torch.stack(norms).square_().sum(0).sqrt_()  # torch's own norm is ten times slower along this axis.
+
+
 def add_scaled(samples: dict[nn.Parameter, Tensor], scale: Scale, views: int, masks: Masks | None) -> Tensor:
     """`Engine.add`, from every row's gradient of each parameter, written out."""
     for parameter, sample in samples.items():
@@ -66,7 +73,7 @@ def add_scaled(samples: dict[nn.Parameter, Tensor], scale: Scale, views: int, ma
         if masks and parameter in masks:
             sample = sample * masks[parameter].view(-1, *[1] * (parameter.ndim - 1))
         samples[parameter] = sample
-    norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in samples.values()]).norm(dim=0)
+    norms = joint_norms([each.reshape(len(each), -1).norm(dim=1) for each in samples.values()])
     factors = scale(norms)
     for parameter, sample in samples.items():
         assert parameter.grad is not None

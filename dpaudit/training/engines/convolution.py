@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv1d_weight, conv2d_weight
 
 from dpaudit.training.engines.pieces import Explicit, Factored, Piece, is_cheaper_factored
 
@@ -22,6 +23,7 @@ class Windows:
         if any(layer._reversed_padding_repeated_twice):
             mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
             a = functional.pad(a, layer._reversed_padding_repeated_twice, mode)
+        self.padded = a
         one = (1,) if a.ndim == 3 else ()  # A 1-D convolution is a 2-D one of height 1.
         self.kernel, stride, dilation = one + layer.kernel_size, one + layer.stride, one + layer.dilation
         size, out = one + a.shape[2:], one + g.shape[2:]
@@ -65,19 +67,22 @@ def _buffer(size: int, like: Tensor) -> Tensor:
 class _FactoredKernel(Factored):
     """A factored gradient whose input axis is the flattened kernel."""
 
-    def __init__(self, inputs: Tensor, gradients: Tensor, kernel: tuple[int, ...]) -> None:
+    def __init__(
+        self, inputs: Tensor, gradients: Tensor, layer: nn.Conv1d | nn.Conv2d, padded: Tensor, g: Tensor
+    ) -> None:
         super().__init__(inputs, gradients)
-        self.kernel = kernel
+        self.layer, self.padded, self.g = layer, padded, g
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        total = total.movedim(1, -1)
-        flat = total.view(len(total), -1) if total.is_contiguous() else total.new_zeros(len(total), total[0].numel())
-        super().add_to(flat, factors)
-        if not total.is_contiguous():
-            total += flat.view(total.shape)
+        """By the layer's own backward pass, which is faster than a product with the windows."""
+        layer, g = self.layer, self.g
+        by_row = factors.repeat_interleave(len(g) // len(factors))  # A record may have several views.
+        scaled = g * by_row.view(-1, *[1] * (g.ndim - 1))
+        gradient_of = conv1d_weight if g.ndim == 3 else conv2d_weight
+        total += gradient_of(self.padded, total.shape, scaled, layer.stride, dilation=layer.dilation)
 
     def explicit(self) -> Tensor:
-        return super().explicit().unflatten(2, (*self.kernel, -1)).movedim(-1, 2)
+        return super().explicit().unflatten(2, (*self.layer.kernel_size, -1)).movedim(-1, 2)
 
 
 def convolution_weight(layer: nn.Conv1d | nn.Conv2d, a: Tensor, g: Tensor) -> Piece:
@@ -86,7 +91,7 @@ def convolution_weight(layer: nn.Conv1d | nn.Conv2d, a: Tensor, g: Tensor) -> Pi
     count, each = len(windows.pixels), windows.positions * windows.width
     rows = g.reshape(count, -1, windows.positions)
     if layer.groups == 1 and is_cheaper_factored(windows.positions, windows.width, rows.shape[1]):
-        return _FactoredKernel(windows.unfold(0, count, a.new_empty(count * each)), rows.mT, layer.kernel_size)
+        return _FactoredKernel(windows.unfold(0, count, a.new_empty(count * each)), rows.mT, layer, windows.padded, g)
     threads = torch.get_num_threads()
     step = min(count, max(1, _BUFFER_SIZE.get(a.device.type, 2**20) // each // threads) * threads)
     buffer = _buffer(step * each, a)

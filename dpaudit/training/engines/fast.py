@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
-from dpaudit.training.engines.base import Masks, Scale, Unsupported
+from dpaudit.training.engines.base import Masks, Scale, Unsupported, joint_norms
 from dpaudit.training.engines.layers import RULES, Rule, whole_gradient
 from dpaudit.training.engines.pieces import Explicit, Piece
 from dpaudit.training.engines.sequences import SPELT_OUT
@@ -136,7 +136,7 @@ class FastEngine:
                     if parameter in pieces:  # A weight used twice has one gradient: the sum of both.
                         piece = Explicit(piece.explicit() + pieces[parameter].explicit())
                     pieces[parameter] = piece
-            norms = torch.linalg.vector_norm(torch.stack([piece.norms() for piece in pieces.values()]), dim=0)
+            norms = joint_norms([piece.norms() for piece in pieces.values()])
             factors = scale(norms)
             for parameter, piece in pieces.items():
                 assert parameter.grad is not None

@@ -14,7 +14,8 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._before = {name: (tensor._version, tensor.detach().clone()) for name, tensor in _state(model).items()}
+        with torch.no_grad():
+            self._before = {name: (tensor._version, tensor.clone()) for name, tensor in _state(model).items()}
 
     def written(self) -> str | None:
         """The name of a tensor that has been written to since, if any.
@@ -22,7 +23,7 @@ class Snapshot:
         The version shows a write that changed nothing this time, and the values show one made through `.data`.
         """
         now = _state(self._model)
-        for name in (*now, *self._before):
+        for name in now | self._before:
             if name not in now or name not in self._before:
                 return name
             version, values = self._before[name]
@@ -32,7 +33,13 @@ class Snapshot:
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
+    """In one walk over the layers, since this runs twice in every step."""
+    return {
+        f"{path}.{name}" if path else name: tensor
+        for path, layer in model.named_modules()
+        for name, tensor in (*layer._parameters.items(), *layer._buffers.items())
+        if tensor is not None
+    }
 
 
 def _same(now: Tensor, before: Tensor) -> bool:
