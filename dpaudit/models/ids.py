@@ -18,8 +18,11 @@ _MOST_PROBED = 4096  # Columns.
 
 
 @torch.no_grad()
-def layout_with_ids(net: nn.Module, layout: Layout, x: np.ndarray) -> Layout | None:
-    """The layout with the network's inputs and the columns that hold codes. None if it takes one float tensor."""
+def layout_with_ids(net: nn.Module, layout: Layout, x: np.ndarray | None = None) -> Layout | None:
+    """The layout with the network's inputs and the columns that hold codes. None if it takes one float tensor.
+
+    Records `x` rule out the columns that hold fractions. Training gives none, or one row could decide its release.
+    """
     if layout.inputs:
         return _with_accepted_types(net, layout)
     needed = [name for name, is_needed in parameters_of(net).items() if is_needed]
@@ -27,7 +30,7 @@ def layout_with_ids(net: nn.Module, layout: Layout, x: np.ndarray) -> Layout | N
         return _as_numbers_and_codes(net, layout, needed)
     if kind_of(layout).is_picture:
         return None
-    is_whole = (x.reshape(len(x), -1) % 1 == 0).all(0)
+    is_whole = np.ones(math.prod(layout.shape), bool) if x is None else (x.reshape(len(x), -1) % 1 == 0).all(0)
     if not is_whole.any():
         return None
     columns = list(range(len(is_whole)))

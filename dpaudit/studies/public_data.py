@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpaudit.data.dataset import Dataset, Layout, Rows
+from dpaudit import notices
+from dpaudit.data.dataset import Dataset, Layout, Rows, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.kinds.base import Shift
 from dpaudit.data.layout import encode_rows
@@ -63,6 +64,18 @@ def _named_public(dataset: Dataset, name: str, data: DataSpec) -> Dataset:
     rows = encode_rows(part, layout, reading, name)
     _refuse_overlap(dataset, rows, name)
     return replace(dataset, name=name, layout=layout, train=rows)
+
+
+def require_disjoint(dataset: Dataset, public: Source, data: DataSpec, name: str) -> None:
+    """Refuse public data that holds the private rows."""
+    layout = dataset.layout
+    for part in filter(None, (public.main, public.test)):
+        try:
+            with notices.ignored():
+                rows = encode_rows(kind_of(layout).converted_to(layout, part), layout, data, name)
+        except InputError:  # Its columns or classes are others, so no row can be compared.
+            continue
+        _refuse_overlap(dataset, rows, name)
 
 
 def _refuse_overlap(dataset: Dataset, public: Rows, name: str) -> None:

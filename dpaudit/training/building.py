@@ -56,9 +56,12 @@ def _as_stored(net: nn.Module, dataset: Dataset, asked: TrainingSpec, arch: str)
             )
         return None
     set_eval(net)
-    layout = layout_with_ids(net, dataset.layout, dataset.train.x)
+    layout = layout_with_ids(net, dataset.layout)
     if layout is None:
         return None
+    takes_only_ids = not dataset.layout.inputs and [each.type for each in layout.inputs or ()] == ["integer"]
+    if takes_only_ids and (dataset.train.x % 1).any():
+        raise InputError("The network takes ids, but the data holds fractions. Give it whole numbers.")
     if any(asked.model.mean or ()) or any(each != 1 for each in asked.model.std or ()):
         raise InputError("The network takes ids or several inputs, which go in unscaled. Leave out --mean and --std.")
     is_measured = any(each.code == "scale-from-data" for each in dataset.caveats)

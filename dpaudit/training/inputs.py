@@ -59,6 +59,19 @@ class Inputs:
         with torch.no_grad():
             return self._prepare(indices), torch.from_numpy(self.rows.y[indices]).to(self.device)
 
+    @torch.no_grad()
+    def varied_sample(self) -> tuple[Tensor, Tensor]:
+        """Five records from the least to the most padded, in no order.
+
+        A network that sorts its batch, or pads to the longest record, shows it only on records of unequal length.
+        """
+        flat = self.rows.x.reshape(len(self), -1)
+        parts = np.array_split(flat, 1 + flat.size // 2**24)
+        repeats = np.concatenate([(part[:, 1:] == part[:, :-1]).sum(1) for part in parts])
+        ranks = (np.array([0.5, 0, 1, 0.25, 0.75]) * (len(self) - 1)).astype(int)
+        indices = np.argsort(repeats, kind="stable")[ranks]
+        return self._prepare(indices), torch.from_numpy(self.rows.y[indices]).to(self.device)
+
     def _prepare(self, indices: np.ndarray) -> Tensor:
         return self.model.prepare(torch.from_numpy(self.rows.x[indices]).to(self.device))
 

@@ -65,7 +65,7 @@ class Loop:
 
     def _choose_engine(self) -> tuple[str, int]:
         """The engine's name, and how many rows it can compute at once. This leaves the network in training mode."""
-        x, y = self.inputs.sample()
+        x, y = self.inputs.sample() if self.spec.model.spec.is_builtin else self.inputs.varied_sample()
         self.spec.model.eval()
         with torch_seeded(0):
             fitting_rows = choose_chunk(self.network, torch.ones_like(x))

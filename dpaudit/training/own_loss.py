@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from dpaudit import notices
 from dpaudit.errors import InputError, brief
+from dpaudit.training.devices import torch_seeded
+from dpaudit.training.engines.guard import Snapshot
 from dpaudit.training.losses import IGNORED
 
 Form = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # From logits and labels to what a loss takes.
@@ -58,6 +60,8 @@ class OwnLoss:
         logits = torch.randn(6, classes, generator=torch.Generator().manual_seed(0))
         y = torch.tensor([0, 0, 0, 0, 1, classes - 1])
         self.form = self._accepted(_forms(classes, has_one_output, are_probabilities), logits, y)
+        if is_alone:
+            self._refuse_memory(logits, y)
         whole = self._of_batch(logits, y)
         self.is_mean = bool(torch.isclose(self._of_batch(logits.repeat(2, 1), y.repeat(2)), whole, rtol=0.2))
         self.is_vectorised = True
@@ -75,6 +79,18 @@ class OwnLoss:
             except Exception as error:  # The user's code can raise anything.
                 problems.append(f"{type(error).__name__}: {brief(error)}")
         raise InputError(f"The loss cannot be used ({problems[0]}). It must take the model's output and the labels.")
+
+    def _refuse_memory(self, logits: Tensor, y: Tensor) -> None:
+        """Through a running weight or maximum, one record would move the gradients of all that follow it."""
+        snapshot = Snapshot(self.loss if isinstance(self.loss, nn.Module) else nn.Module())
+        values = []
+        for scale, labels in ((1, y), (-30, y.max() - y), (1, y)):
+            with torch_seeded(0):
+                values.append(self._of_batch(scale * logits, labels))
+        if snapshot.written() or not torch.allclose(values[0], values[2], rtol=1e-6, atol=0, equal_nan=True):
+            raise InputError(
+                "The loss remembers earlier records, as a running weight does, so no ε would hold. Use a fixed loss."
+            )
 
     def _of_batch(self, logits: Tensor, y: Tensor) -> Tensor:
         if isinstance(self.loss, nn.Module):

@@ -153,3 +153,6 @@ def test_a_scaffold_runs_as_it_is_and_holds_no_value(cli, people):
     assert "exists already" in cli.error("scaffold --data d.csv --out start")
     Path("bare.csv").write_text("\n".join(map(",".join, people[1:])))
     assert "--columns" in cli.error("scaffold --data bare.csv")
+    notes = [f"Person {i},p{i}@example.com,told us of symptom {i} today,{'pos' if i % 2 else 'neg'}" for i in range(99)]
+    Path("notes.csv").write_text("\n".join(notes))
+    assert "may be a record" in cli.error("scaffold --data notes.csv")

@@ -58,6 +58,12 @@ def test_when_nothing_helps_it_says_so_and_public_data_leaves_no_caveat(cli):
     assert "No remedy helped beyond chance" in cli.run(command).out
 
 
+def test_the_private_rows_cannot_pass_as_public(cli, people):
+    assert "are also in" in cli.error("remedy --data people.csv --label paid --public-data people.csv")
+    save("d.npz", [900, 900], distance=9)
+    assert "are also in" in cli.error(f"remedy --data d.npz {RECIPE} --public-data d.npz")
+
+
 def test_equal_runs_are_seldom_told_apart():
     rng = np.random.default_rng(0)
     label = np.repeat(np.arange(4), [200, 80, 30, 12])

@@ -215,3 +215,10 @@ def test_a_policy_forbids_caveats(cli):
     cli.json(f"{train} --preprocessing data", code=1)
     Path("p.yaml").write_text("forbid_caveats: seedd")
     assert "seeded" in cli.error(train)
+
+
+def test_a_table_trains_alike_whether_it_is_encoded_once_or_by_the_batch(people, monkeypatch):
+    options = {"data": "people.csv", "label": "paid", "epsilon": 3, "steps": 20, "seed": 0}
+    once = dpaudit.train(**options).overall.loss
+    monkeypatch.setattr("dpaudit.training.inputs._MOST_ENCODED", 0)
+    assert dpaudit.train(**options).overall.loss == once

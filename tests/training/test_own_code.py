@@ -68,6 +68,28 @@ def test_in_private_training_each_record_is_alone(loss):
     torch.testing.assert_close(OwnLoss(loss, 3, False, False, is_alone=True)(logits, y), expected)
 
 
+class RunningMaximum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("top", torch.tensor(1e9))
+
+    def forward(self, logits, y):
+        loss = functional.cross_entropy(logits, y)
+        return loss / self.top.clamp_(min=loss.detach()).clone()
+
+
+def running_weights():
+    counts = torch.ones(3)
+    return lambda logits, y: functional.cross_entropy(logits, y) / counts.add_(y.bincount(minlength=3))[y].mean()
+
+
+@pytest.mark.parametrize("loss", [RunningMaximum, running_weights])
+def test_a_loss_with_a_memory_is_refused_in_private_training_only(loss):
+    OwnLoss(loss, 3, False, False, is_alone=False)
+    with pytest.raises(dpaudit.InputError, match="remembers earlier records"):
+        OwnLoss(loss, 3, False, False, is_alone=True)
+
+
 def test_a_loss_that_mixes_records_cannot_loosen_the_clip(warned):
     Path("mine.py").write_text(
         "def mixing(out, y):\n    return ((out - out.mean(0)) ** 2).sum() + out.sum(0).exp().sum()"

@@ -70,6 +70,7 @@ def audit_with_canaries(source: Source, data: DataSpec, asked: TrainingSpec, spe
         return result
     curve = curve_of(privacy_curve(privacy.history, privacy.delta))
     result = result.replace(curve_refuted=any(refutes(curve, len(included), *tally, risk) for tally in tallies))
+    # Both tests are thresholds on the same counts. Either refuting is the lower threshold's test, at the same risk.
     if found.epsilon <= privacy.epsilon and not result.curve_refuted:
         return result.replace(verdict="not refuted")
     failed = Check(rule="claimed_epsilon", limit=privacy.epsilon, value=found.epsilon, ci=None, verdict="fail")

@@ -48,6 +48,11 @@ def _roles(spec: DataSpec) -> Roles | None:
         raise InputError(
             f"The first line of {spec.data} looks like a record, which must stay out of a config. Pass --columns."
         )
+    if not (spec.label or spec.columns) and any(name in column.names for name, column in table.columns.items()):
+        raise InputError(
+            f"The first line of {spec.data} may be a record, which must stay out of a config: one of its cells comes "
+            "again below. If it is a header, pass --label; if not, pass --columns."
+        )
     notices.repeat(warnings)
     return guess_roles(table, spec)
 

@@ -20,6 +20,7 @@ from dpaudit.evaluation.slices import breakdown, overall
 from dpaudit.evaluation.worst import large_enough, worst_slice
 from dpaudit.privacy.ledger import extra_delta, spent_by
 from dpaudit.privacy.statement import Privacy
+from dpaudit.studies.public_data import require_disjoint
 from dpaudit.studies.remedy.scoring import Judge, values_of
 from dpaudit.studies.remedy.search import Choice, Search
 from dpaudit.studies.remedy.spec import RemedySpec
@@ -40,7 +41,9 @@ def find_remedy(source: Source, spec: RemedySpec, before: Subject | None = None)
     searched = ground
     if spec.public_data:
         public = spec.data.replace(data=spec.public_data, test_data=None)
-        searched = _ground(load_source(public), public, spec)
+        public_source = load_source(public)
+        require_disjoint(ground.dataset, public_source, public, spec.public_data)
+        searched = _ground(public_source, public, spec)
     choice = Search(searched, spec).choose()
     options: dict[str, Any] = {}
     if choice.winner:

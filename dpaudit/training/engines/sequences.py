@@ -47,6 +47,7 @@ def attention(
         scores = _masked(scores, key_padding_mask[:, None, None])
     weights = functional.dropout(scores.softmax(3), layer.dropout, layer.training)
     output = linear((weights @ v).transpose(1, 2).flatten(2), layer.out_proj.weight, layer.out_proj.bias)
+    output = output.clone()  # The caller may change it in place, which would cut a view off from its gradient.
     if not layer.batch_first:
         output = output.transpose(0, 1)
     if not need_weights:
@@ -67,7 +68,9 @@ def recurrence(layer: nn.RNNBase, linear: Linear, input: Any, hx: Any = None) ->
     lengths = None
     if isinstance(input, PackedSequence):
         if input.sorted_indices is None:
-            raise Unsupported("it cannot follow a batch that the model sorts itself; use enforce_sorted=False")
+            raise Unsupported(
+                "it cannot follow a batch that the model sorts itself; leave that to enforce_sorted=False"
+            )
         x, lengths = pad_packed_sequence(input, batch_first=True)
     else:
         x = input if layer.batch_first else input.transpose(0, 1)

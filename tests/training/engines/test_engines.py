@@ -60,6 +60,17 @@ def test_convolutions_of_any_geometry(data, dimensions, groups, bias, channels_l
     assert_exact("fast", model, x)
 
 
+@pytest.mark.parametrize("layer", [nn.Conv1d(24, 24, 3, padding=1), nn.Conv2d(24, 24, 3, stride=2, padding=1)])
+def test_a_wide_convolution_averages_views_before_clipping(layer):
+    torch.manual_seed(0)
+    x, y = torch.randn(6, 24, *[3] * len(layer.kernel_size)), torch.arange(3).repeat_interleave(2)
+    model = with_head(layer, x)
+    gradients = oracle(model, x, y).view(3, 2, -1).mean(1)
+    total = attach_gradient(model)
+    ENGINES["fast"](model).add(x, y, FlatClipping(0.1), 2)
+    torch.testing.assert_close(total, (0.1 * gradients / gradients.norm(dim=1, keepdim=True)).sum(0).float())
+
+
 @given(st.lists(st.integers(1, 6), max_size=2), st.integers(3, 40), st.integers(3, 40), st.booleans())
 def test_linear_and_layer_norm_over_patches(patches, ins, outs, bias):
     torch.manual_seed(0)

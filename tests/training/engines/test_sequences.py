@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import dpaudit
 from dpaudit.training.engines.base import attach_gradient
@@ -67,6 +67,11 @@ class Crossed(Tokens):
         return output.mean(1) + weights[:, 0, :1]
 
 
+class InPlace(Crossed):
+    def body(self, x, is_padding):
+        return self.attend(x, x, x)[0].mul_(2).mean(1)
+
+
 FAST = {
     "embedding": Tokens,
     "lstm": lambda: Recurrent(nn.LSTM),
@@ -77,6 +82,7 @@ FAST = {
     "transformer": lambda: Transformer(True),
     "transformer, time first": lambda: Transformer(False),
     "cross-attention": Crossed,
+    "attention, changed in place": InPlace,
 }
 
 
@@ -104,6 +110,42 @@ def test_the_fast_engine_matches_torchs_own_layers(name):
 )
 def test_what_it_cannot_follow_goes_one_record_at_a_time(make):
     assert choose_engine("auto", make(), *batch()) == "single"
+
+
+class PaddedToTheLongest(Recurrent):
+    def body(self, x, is_padding):
+        packed = pack_padded_sequence(x, (~is_padding).sum(1), batch_first=True, enforce_sorted=False)
+        return pad_packed_sequence(self.cell(packed)[0], batch_first=True)[0].mean(1)
+
+
+class SortedByHand(Recurrent):
+    def body(self, x, is_padding):
+        order = is_padding.sum(1).argsort(stable=True)
+        return self.cell(x[order])[0][order.argsort(), -1]
+
+
+def test_records_that_meet_through_their_lengths_are_found_though_few_are_short():
+    x, y = torch.arange(240).view(40, 6) % 7 + 1, torch.arange(40) % 3
+    x[5, 2:] = 0
+    options = {"test": (x, y), "sigma": 1, "steps": 1}
+    with pytest.raises(dpaudit.InputError, match="depends on the others"):
+        dpaudit.train(PaddedToTheLongest(nn.GRU), x, y, **options)
+    assert dpaudit.train(SortedByHand(nn.GRU), x, y, **options).engine == "single"
+
+
+class CodeAndNumbers(Tokens):
+    def forward(self, x):
+        return self.head(self.table(x[:, 0].long()) + x[:, 1:].sum(1, keepdim=True))
+
+
+def test_no_row_decides_which_columns_are_codes():
+    x, y = batch(90)
+    for first in (2, 2.5):
+        x[0, 0] = first
+        trained = dpaudit.train(CodeAndNumbers(), x.float(), y, test=(x.float(), y), epsilon=3, steps=1)
+        assert trained.model.spec.layout.held == [0]
+    with pytest.raises(dpaudit.InputError, match="holds fractions"):
+        dpaudit.train(Tokens(), x.float(), y, test=(x.float(), y), sigma=1, steps=1)
 
 
 def test_the_saved_weights_load_into_the_unchanged_class():
