@@ -17,8 +17,8 @@ from dpaudit.training.encoding.allowance import Look
 _EDGES = 2.0 ** np.arange(-20, 30, 0.25)
 _MOST_SHARE = 0.04  # Of μ², for the mean. The two histograms together take at most as much again.
 # The length of the mean's error, as a share of a row's: what is aimed for, and what is too much to be of use.
-_AIMED_ERROR, _USELESS_ERROR = 0.03, 0.4
-_ROWS_PER_DEVIATION, _LEAST_ROWS_PER_DEVIATION = 60, 25
+_AIMED_ERROR, _USELESS_ERROR = 0.03, 0.6
+_ROWS_PER_DEVIATION, _LEAST_ROWS_PER_DEVIATION = 60, 14
 
 _EXACT = Look()
 
