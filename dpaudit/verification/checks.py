@@ -191,7 +191,7 @@ def _sample_rate(evidence: Evidence) -> Check:
             f"the sample rate is {sampler.rate:.3g}, not {claimed:.3g}: the claim is for about {assumed:,.0f} records, "
             f"and there are {sampler.population:,}"
         )
-    elif sampler.rate > 2 * sampler.least_rate:
+    elif sampler.rate >= 2 * sampler.least_rate:
         unknown = "too few batches were seen to measure the rate"
     return evidence.found(fault, "batches", unknown).replace(limit=claimed, value=sampler.rate)
 

@@ -103,7 +103,7 @@ def _implied(z: float, sampler: Sampler, claim: Claimed, failed: set[str]) -> fl
     """A claimed figure stands wherever the measured one does not refute it."""
     z = z if "noise_multiplier" in failed else claim.noise_multiplier or z
     rate = sampler.rate if "sample_rate" in failed else claim.sample_rate or sampler.rate
-    if rate is None or claim.steps is None:
+    if not rate or claim.steps is None:
         return None
     if sampler.kind == "shuffle" and sampler.rate and sampler.population and sampler.batch_size:
         epochs = math.ceil(claim.steps / math.ceil(sampler.population / sampler.batch_size))

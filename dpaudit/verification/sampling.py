@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import optimize
 from scipy import stats as distributions
 
 from dpaudit import stats
@@ -44,8 +45,24 @@ def sampler_of(batches: Batches | None, records: int | None, claimed_rate: float
         return Sampler(kind, batch_size=float(sizes.mean()))
     drawn, chances = int(sizes.sum()), population * len(sizes)
     low, high = stats.proportion_limits(drawn, chances)
-    least = float(stats.proportion_limits(drawn, chances, RISK)[0])
-    return Sampler(kind, population, float(sizes.mean()), drawn / chances, (float(low), float(high)), least)
+    least = stats.proportion_limits(drawn, chances, RISK)[0]
+    shares = [float(each) for each in (drawn / chances, low, high, least)]
+    if sizes.all():  # A loop may never show the model an empty batch, and the rest are larger than the average.
+        shares = [_rate_behind(share, population) for share in shares]
+    rate, low_rate, high_rate, least_rate = shares
+    return Sampler(kind, population, rate * population, rate, (low_rate, high_rate), least_rate)
+
+
+def _rate_behind(share: float, population: int) -> float:
+    """The Poisson rate at which the batches that are not empty hold this share of the records, on average."""
+
+    def excess(rate: float) -> float:
+        return rate / distributions.binom.sf(0, population, rate) - share
+
+    smallest = share * 1e-6
+    if excess(smallest) >= 0:  # Batches of one record fit any rate that is small enough.
+        return 0.0
+    return float(optimize.brentq(excess, smallest, share))
 
 
 def _kind(sizes: np.ndarray, population: int | None, is_permuted: bool, may_be_whole: bool) -> Sampling | None:
