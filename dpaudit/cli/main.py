@@ -146,8 +146,8 @@ def schema() -> None:
 def main() -> None:
     """Run the command that `sys.argv` names."""
     harden_streams()
-    # torch and SciPy make many lasting objects. Searching them for cycles, as they load and at exit, takes seconds.
-    gc.set_threshold(50_000)
+    # torch and SciPy make many lasting objects. Searching them for cycles at exit takes seconds.
+    # Until then the collector keeps its pace: torchattacks leaves each chunk's tensors in a cycle.
     atexit.register(gc.freeze)
     # Unwinding, instead of dying on the spot, removes draft files and stops workers.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

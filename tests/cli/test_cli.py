@@ -25,6 +25,14 @@ def test_these_need_no_torch(arguments):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_the_command_line_lets_cycles_be_collected_as_usual():
+    """A cycle of a few objects can hold megabytes of tensors, so a slower collector lets memory grow with the rows."""
+    code = "import atexit, gc, sys; sys.argv[1:] = ['--help']; before = gc.get_threshold(); "
+    code += "atexit.register(lambda: sys.stderr.write(str((gc.isenabled(), gc.get_threshold() == before)))); "
+    done = python(code + "from dpaudit.cli.main import main; main()")
+    assert (done.returncode, done.stderr) == (0, "(True, True)")
+
+
 def test_a_closed_pipe_is_quiet_and_keeps_the_verdict():
     Path("p.csv").write_text("y,p\n" + "0,0\n1,0\n1,1\n" * 50)
     reader, writer = os.pipe()
