@@ -42,8 +42,18 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
     save("d.npz", [2800, 250], flip_test=True)
     cli.json(f"train --data d.npz {RECIPE} --out m.pt")
     assert cli.json("remedy m.pt --max-accuracy-loss 0.2 --seed 0")["candidates"] == result["candidates"]
-    strict = cli.json("remedy m.pt --max-accuracy-loss 0 --seed 0 --out strict.pt")
-    assert strict["chosen"] not in ("balance", "class weights")
+
+
+def test_a_remedy_that_costs_more_accuracy_than_allowed_is_not_chosen(cli):
+    # The classes overlap so much that equal accuracy on both costs well over ten points overall.
+    save("d.npz", [2800, 250], distance=0.8)
+    command = f"remedy --data d.npz {RECIPE}"
+    assert cli.json(f"{command} --max-accuracy-loss 0.5 --out lax.pt")["chosen"] == "balance"
+
+    strict = cli.json(f"{command} --max-accuracy-loss 0.01 --out strict.pt")
+    accuracy = {each["name"]: each["accuracy"] for each in strict["candidates"]}
+    assert strict["chosen"] != "balance"
+    assert strict["chosen"] is None or accuracy[strict["chosen"]] >= accuracy["the recipe as it is"] - 0.01
 
 
 def test_when_nothing_helps_it_says_so_and_public_data_leaves_no_caveat(cli):
