@@ -50,10 +50,10 @@ def test_a_remedy_that_costs_more_accuracy_than_allowed_is_not_chosen(cli):
     command = f"remedy --data d.npz {RECIPE}"
     assert cli.json(f"{command} --max-accuracy-loss 0.5 --out lax.pt")["chosen"] == "balance"
 
-    strict = cli.json(f"{command} --max-accuracy-loss 0.01 --out strict.pt")
+    strict = cli.json(f"{command} --max-accuracy-loss 0 --out strict.pt")
     accuracy = {each["name"]: each["accuracy"] for each in strict["candidates"]}
     assert strict["chosen"] != "balance"
-    assert strict["chosen"] is None or accuracy[strict["chosen"]] >= accuracy["the recipe as it is"] - 0.01
+    assert strict["chosen"] is None or accuracy[strict["chosen"]] >= accuracy["the recipe as it is"]
 
 
 def test_when_nothing_helps_it_says_so_and_public_data_leaves_no_caveat(cli):
