@@ -152,7 +152,7 @@ class HidingOptions(Options):
 class RunOptions(Options):
     """Run and output"""
 
-    seed: Seed | None = option(None, "N", "Makes a run repeatable. Whoever knows it can regenerate the noise.")
+    seed: Seed | None = option(None, "N", "Repeats a run on one machine. Whoever knows it can regenerate the noise.")
     device: Text = option("cpu", "NAME", "cpu, cuda or cuda:N.")
     as_json: bool = Field(
         False, alias="json", description="Print one JSON document.", json_schema_extra={"metavar": ""}
