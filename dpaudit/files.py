@@ -7,6 +7,7 @@ import io
 import lzma
 import os
 import secrets
+import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -136,7 +137,10 @@ def _lock(target: Path, name: str | Path) -> Iterator[None]:
 
 
 def write_atomically(path: str | Path, content: bytes, private: bool = False) -> None:
-    """Write the whole file or leave the old one untouched. A private file is readable by its owner only."""
+    """Write the whole file or leave the old one untouched.
+
+    A private file is readable by its owner only. Any other keeps the permissions of the file that it replaces.
+    """
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
     try:
@@ -147,6 +151,8 @@ def write_atomically(path: str | Path, content: bytes, private: bool = False) ->
         try:
             handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
             with open(handle, "wb") as stream:
+                if target.exists() and not private:
+                    shutil.copymode(target, draft)
                 stream.write(content)
                 stream.flush()
                 os.fsync(handle)

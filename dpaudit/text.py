@@ -49,15 +49,28 @@ def _as_detected(content: bytes, name: str, likely: str) -> Decoded:
 
     # The standard library tells the forms of Unicode apart, also where they have no byte-order mark.
     found = UnicodeDammit(content, [json.detect_encoding(content)], user_encodings=[likely])
-    if found.unicode_markup is None or (found.contains_replacement_characters and found.markup):
+    encoding = str(found.original_encoding)
+    is_guess = not encoding.startswith("utf")
+    is_garbled = found.contains_replacement_characters and found.markup
+    if found.unicode_markup is None or is_garbled or (is_guess and encoding != likely.lower()):
         raise InputError(
             f"{name} is not UTF-8, and its encoding could not be told. Pass --encoding, or save it as UTF-8."
         )
-    encoding = str(found.original_encoding)
-    is_guess = not encoding.startswith("utf")
     if is_guess:
+        _refuse_mixed_lines(content, name)
         notices.warn("encoding-guessed", file=name, encoding=encoding.title())
     return Decoded(found.unicode_markup, is_guess)
+
+
+def _refuse_mixed_lines(content: bytes, name: str) -> None:
+    """One line in another encoding must not change how the others are read."""
+    lines = [(number, line) for number, line in enumerate(content.splitlines(), 1) if not line.isascii()]
+    others = [number for number, line in lines if line.decode(errors="ignore").encode() != line]
+    if others and len(others) < len(lines):
+        raise InputError(
+            f"{name}, line {others[0]}: this is not UTF-8, though other lines are. Save the whole file as UTF-8, "
+            "or name its one encoding with --encoding."
+        )
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ from dpaudit.audits.canary.result import CanaryResult
 from dpaudit.audits.card.result import CardResult
 from dpaudit.audits.cause.result import ExplainResult
 from dpaudit.audits.disparity.result import DisparityResult
+from dpaudit.audits.export.result import ExportResult
 from dpaudit.audits.exposure.result import ExposureResult
 from dpaudit.audits.fnr.result import FnrResult
 from dpaudit.audits.full.result import AuditResult
@@ -39,6 +40,7 @@ __all__ = [
     "compare_pretrain",
     "disparity",
     "explain",
+    "export",
     "exposure",
     "fnr",
     "load_model",
@@ -106,6 +108,7 @@ def train(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -128,6 +131,7 @@ def train(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -376,6 +380,7 @@ def remedy(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -398,6 +403,7 @@ def remedy(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -431,7 +437,7 @@ def remedy(
 ) -> RemedyResult:
     """Improve on the checkpoint at the path `model`, or on a recipe for the training rows `x` and `y`.
 
-    Nothing is saved unless `out=` is given."""
+    `model` may also be a module to train, as for `train`. Nothing is saved unless `out=` is given."""
 
 def fnr(
     model: Module | str | PathLike[str] | None = None,
@@ -487,6 +493,7 @@ def fnr(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -509,6 +516,7 @@ def fnr(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -671,6 +679,7 @@ def compare_pretrain(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -693,6 +702,7 @@ def compare_pretrain(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -786,6 +796,7 @@ def audit(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -808,6 +819,7 @@ def audit(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -884,6 +896,22 @@ def predict(
     quiet: bool | None = None,
 ) -> PredictResult:
     """Score `x`, a DataFrame or an array, with the checkpoint or release at the path `model`."""
+
+def export(
+    model: Module | str | PathLike[str],
+    config: str | PathLike[str] | None = None,
+    *,
+    out: _Text | None = None,
+    policy: _Text | None = None,
+    point_estimates: bool | None = None,
+    max_epsilon: _Number | None = None,
+    seed: int | None = None,
+    device: _Text | None = None,
+    json: bool | None = None,
+    report: _Text | Sequence[_Text] | None = None,
+    quiet: bool | None = None,
+) -> ExportResult:
+    """Write the checkpoint at the path `model` as the release `out`. It needs no data."""
 
 def card(
     model: Module | str | PathLike[str],
@@ -972,6 +1000,7 @@ def sweep(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -994,6 +1023,7 @@ def sweep(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -1183,6 +1213,7 @@ def canary(
     delta: _Number | None = None,
     clip: _Number | None = None,
     preprocessing: Literal["private", "data"] | None = None,
+    records: int | None = None,
     epochs: _Number | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -1205,6 +1236,7 @@ def canary(
     augment: int | None = None,
     augment_with: Sequence[str] | None = None,
     init: _Text | None = None,
+    other_people: bool | None = None,
     backbone: _Text | None = None,
     backbone_size: int | None = None,
     tune: Literal["head", "all"] | None = None,
@@ -1293,7 +1325,6 @@ def budget(
     width: int | None = None,
     sample_rate: _Number | None = None,
     sampling: Literal["poisson", "shuffle", "without-replacement"] | None = None,
-    records: int | None = None,
     fpr: _Number | Sequence[_Number] | None = None,
     runs: _Number | None = None,
     run_distribution: Literal["logarithmic", "geometric", "poisson"] | None = None,

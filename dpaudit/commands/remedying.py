@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from dpaudit import notices
 from dpaudit.audits.repair.result import Repair
 from dpaudit.commands import resolve
 from dpaudit.commands.command import TRAINING
@@ -13,21 +14,18 @@ from dpaudit.commands.stored_options import options_of_checkpoint
 from dpaudit.config import Settings, build_settings
 from dpaudit.config.loading import without_rivals
 from dpaudit.errors import InputError
-from dpaudit.files import check_outputs, write_atomically
+from dpaudit.files import write_atomically
 from dpaudit.studies.remedy.candidates import TIED_TO_THE_NETWORK
-from dpaudit.studies.remedy.run import epsilon_of_recipe, find_remedy
+from dpaudit.studies.remedy.run import find_remedy
 from dpaudit.studies.remedy.spec import RemedySpec
 from dpaudit.subject.subject import Subject
 
 
 def remedy_for(request: Request, config_path: str | None) -> tuple[Repair, Subject]:
     """Search for a remedy, and write the config of the model that was saved."""
-    before = None
-    if request.model is not None:
-        stored = _with_stored_options(request)
-        check_outputs(filter(None, [request.settings.out, config_path]), stored.settings.inputs_read())
-        before, request = request.open(retrains=True, reuses_options=True), stored
-    return _search(request, before, config_path)
+    if not isinstance(request.model, str):
+        return _search(request, None, config_path, net=request.model)
+    return _search(_with_stored_options(request), request.open(retrains=True, reuses_options=True), config_path)
 
 
 def repair_of(request: Request, subject: Subject) -> Repair:
@@ -42,16 +40,18 @@ def _with_stored_options(request: Request) -> Request:
     return replace(request, settings=_over(stored, _given(settings)).holding(settings.objects))
 
 
-def _search(request: Request, before: Subject | None, config_path: str | None) -> tuple[Repair, Subject]:
+def _search(
+    request: Request, before: Subject | None, config_path: str | None, net: Any = None
+) -> tuple[Repair, Subject]:
     if before and not len(before.dataset.train):
         raise InputError(f"The data is not what {before.name} was trained on, so no repair could be compared with it.")
     source, settings = request.source(), request.settings
-    if settings.sigma:  # Remedies are held to the recipe's ε, and not to its noise.
-        epsilon = epsilon_of_recipe(source, _spec(settings))
-        settings = _over(
-            _given(settings), {"epsilon": epsilon, "preprocessing": settings.preprocessing or "data"}
-        ).holding(settings.objects)
-    repair, subject = find_remedy(source, _spec(settings), before)
+    if before and any(each.code == "rows-chosen" for each in before.dataset.caveats) and not settings.simulate_users:
+        notices.warn("before-trained-again", file=before.name)
+        before = None
+    repair, subject, trained = find_remedy(source, _spec(request), before, net)
+    if trained:
+        request.hold_release(trained)
     if repair.checkpoint and config_path:
         write_atomically(config_path, _config_text(settings, repair).encode())
         repair = repair.replace(config=config_path)
@@ -66,7 +66,8 @@ def _over(options: dict[str, Any], changes: dict[str, Any]) -> Settings:
     return build_settings(without_rivals(options, changes) | changes)
 
 
-def _spec(settings: Settings) -> RemedySpec:
+def _spec(request: Request) -> RemedySpec:
+    settings = request.settings
     return RemedySpec(
         data=resolve.data(settings),
         training=resolve.training(settings),
@@ -74,7 +75,7 @@ def _spec(settings: Settings) -> RemedySpec:
         max_accuracy_loss=settings.max_accuracy_loss,
         attack=resolve.attack(settings),
         executor=resolve.executor(settings),
-        saving=resolve.saving(settings),
+        saving=resolve.saving(settings, keeps_previous=request.has_default_out),
         public_data=settings.public_data,
     )
 
@@ -83,7 +84,8 @@ def _config_text(settings: Settings, repair: Repair) -> str:
     """It holds no seed, which would let its reader remove the noise."""
     replaced = {"trust", *((*TIED_TO_THE_NETWORK, "width") if "arch" in repair.options else ())}
     options = {key: value for key, value in _given(settings).items() if key in TRAINING and key not in replaced}
-    options = without_rivals(options, repair.options) | repair.options
+    changes = repair.options | ({"epsilon": repair.after.privacy.epsilon} if settings.sigma else {})
+    options = without_rivals(options, changes) | changes
     header = (
         f"# The recipe that dpaudit remedy chose: {repair.chosen or 'no change'}. Use it with dpaudit train --config.\n"
     )

@@ -1,13 +1,14 @@
 """One call of a command: its options, and whatever else the caller passed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpaudit import notices
 from dpaudit.commands import resolve
+from dpaudit.commands.releasing import Release
 from dpaudit.config import Settings
 from dpaudit.config.described import flag_of
 from dpaudit.data.assemble import load_source
@@ -36,6 +37,8 @@ class Request:
     records: Any = None  # Without labels.
     accountant: Any = None
     warnings: tuple[Notice, ...] = ()  # From reading the options.
+    has_default_out: bool = False  # Nobody named the checkpoint to write.
+    releases: list[Release] = field(default_factory=list)  # To be written once the gate is known.
 
     @cached_property
     def policy(self) -> Policy:
@@ -74,5 +77,15 @@ class Request:
         settings, source = self.settings, self.source()  # Bad data is refused before torch is loaded.
         from dpaudit.subject.training import train_subject
 
-        data, asked, saving = resolve.data(settings), resolve.training(settings), resolve.saving(settings)
-        return train_subject(source, data, asked, saving, self.model, self.accountant)
+        data, asked = resolve.data(settings), resolve.training(settings)
+        saving = resolve.saving(settings, keeps_previous=self.has_default_out)
+        trained = train_subject(source, data, asked, saving, self.model, self.accountant)
+        self.hold_release(trained)
+        return trained
+
+    def hold_release(self, trained: "Trained") -> None:
+        """Keep the model's release, if one is asked for, until the gate is known."""
+        from dpaudit.training.checkpoint import release_of
+
+        if self.settings.release and trained.stored:
+            self.releases.append(Release(self.settings.release, release_of(trained.stored), trained.stored.privacy))

@@ -54,6 +54,8 @@ def training(settings: Settings) -> TrainingSpec:
         compute=by_name(Compute, settings),
         seed=settings.seed,
         code=code,
+        records=settings.records,
+        other_people=settings.other_people,
     )
 
 
@@ -71,9 +73,9 @@ def _mechanism(settings: Settings) -> str:
     return "users" if settings.has_users else "records"
 
 
-def saving(settings: Settings) -> SavingSpec:
+def saving(settings: Settings, keeps_previous: bool = False) -> SavingSpec:
     """Where a new model's files go."""
-    spec = by_name(SavingSpec, settings, heads=None)
+    spec = by_name(SavingSpec, settings, heads=None, keeps_previous=keeps_previous)
     if settings.personal_heads and settings.out:
         return dataclasses.replace(spec, heads=settings.heads or SavingSpec.heads_beside(settings.out))
     return spec
@@ -81,7 +83,7 @@ def saving(settings: Settings) -> SavingSpec:
 
 def opening(settings: Settings) -> OpeningSpec:
     """How to open a model and find its data."""
-    return OpeningSpec(data(settings), training(settings), settings.heads, outputs=tuple(settings.report))
+    return OpeningSpec(data(settings), training(settings), settings.heads)
 
 
 def baseline(settings: Settings) -> BaselineSpec:

@@ -1,5 +1,6 @@
 """Running any command: from the options given to a judged result, with its reports."""
 
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -10,6 +11,7 @@ from dpaudit import notices
 from dpaudit.commands import resolve
 from dpaudit.commands.command import Command
 from dpaudit.commands.registry import COMMANDS
+from dpaudit.commands.releasing import write_releases
 from dpaudit.commands.request import Request
 from dpaudit.config import build_settings
 from dpaudit.config.described import describe_option
@@ -18,6 +20,7 @@ from dpaudit.files import check_outputs, locked
 from dpaudit.gate.hiding import hide_small_cells, without_quotes
 from dpaudit.gate.policy import doubted
 from dpaudit.results import Result
+from dpaudit.training.spec import SavingSpec
 
 
 def make_request(command: Command, given: Mapping[str, Any], argument: Any, config: str | Path | None) -> Request:
@@ -51,14 +54,33 @@ def outputs_of(command: Command, request: Request) -> list[str]:
     elif "out" in command.options and (request.model is None or command.takes_module or command.rows == "unlabelled"):
         saving = resolve.saving(request.settings)
         paths += [saving.out, saving.release, saving.heads]
+    if request.settings.out in paths and "release" in command.options and (checkpoint := request.settings.out):
+        previous = [SavingSpec.previous_of(checkpoint)] if request.has_default_out else []
+        paths += [*previous, *map(SavingSpec.private_beside, [checkpoint, *previous])]
     return [path for path in paths if path]
+
+
+def _inputs_behind(model: str) -> list[str]:
+    """The files that belong to a stored model, and the data that it was trained on."""
+    beside = [SavingSpec.private_beside(model), SavingSpec.heads_beside(model)]
+    if not os.path.isfile(model):
+        return beside
+    from dpaudit.training.checkpoint import data_files_of
+
+    return [*beside, *data_files_of(model)]
 
 
 def claim_outputs(command: Command, request: Request) -> AbstractContextManager[None]:
     """Check the output paths before any work, and keep other runs from them until the block ends."""
     named = [path for path in (request.model, request.config) if isinstance(path, str | Path)]
     outputs = outputs_of(command, request)
-    check_outputs(outputs, [*request.settings.inputs_read(), *named])
+    inputs = [*request.settings.inputs_read(), *named]
+    if any(map(os.path.exists, outputs)):
+        models = [
+            path for path in (request.model, request.settings.init, request.settings.baseline) if isinstance(path, str)
+        ]
+        inputs += [path for model in models for path in _inputs_behind(model)]
+    check_outputs(outputs, inputs)
     return locked(outputs)
 
 
@@ -73,8 +95,9 @@ def answer(command: Command, request: Request) -> Result:
             guesses = [each.text for each in warnings if each.code == "encoding-guessed"]
             error.args = (" ".join([str(error), *dict.fromkeys(guesses)]),)
             raise
-    if result.checks:
-        result = result.replace(checks=doubted(result.checks, warnings))
+        if result.checks:
+            result = result.replace(checks=doubted(result.checks, warnings))
+        result = write_releases(request.releases, result)
     if result.shows_private_data:
         result = result.replace(from_private_data=True)
     return result.with_warnings(without_quotes(warnings) if result.min_cell else warnings)
@@ -97,4 +120,4 @@ def _judged(command: Command, request: Request) -> Result:
 def with_flag_defaults(command: Command, request: Request) -> Request:
     """The request with the command line's own defaults, where neither a flag nor the config says otherwise."""
     unset = {key: value for key, value in command.flag_defaults.items() if getattr(request.settings, key) is None}
-    return replace(request, settings=request.settings.replace(**unset))
+    return replace(request, settings=request.settings.replace(**unset), has_default_out="out" in unset)

@@ -16,14 +16,16 @@ def options_of_checkpoint(path: str, settings: Settings) -> dict[str, Any]:
     stored = open_stored(path, settings.arch, settings.trust)
     recipe, privacy = stored.recipe, stored.privacy
     if recipe is None or stored.provenance is None:
-        raise InputError(f"{path} is a release, which holds no recipe. Name its checkpoint, or pass train's options.")
+        raise InputError(
+            f"{path} is a release, or lacks its private file. Name a checkpoint with that, or pass train's options."
+        )
     if privacy.epsilon is None:
         raise InputError(f"{path} has no ε to repair it at: {privacy.reason}.")
     if stored.earlier:
         raise InputError(f"{path} was trained from another model. Leave it out, and pass train's options with --init.")
     if (recipe.loss and not settings.loss) or (recipe.optimizer == "own" and not settings.given("optimizer")):
         raise InputError(f"{path} was trained with your own loss or optimizer. Pass that --loss or --optimizer again.")
-    found = stored.provenance.spec.model_dump(mode="json", exclude_unset=True)
+    found = stored.provenance.spec.model_dump(mode="json", exclude_unset=True, exclude={"by_position"})
     found |= {"epsilon": privacy.epsilon, "delta": privacy.delta, "clip": privacy.max_grad_norm}
     found |= {name: getattr(recipe, name) for name in _RECIPE}
     found |= recipe.model_dump(include=set(_REMEDIES), exclude_defaults=True)
@@ -49,6 +51,7 @@ def _model_options(stored: Stored, path: str, settings: Settings) -> dict[str, A
         found["backbone"] = spec.text_encoder.name
     if (spec.mean or spec.std) and (spec.mean, spec.std) != kind_of(spec.layout).default_normalisation(spec.layout):
         found |= {"mean": spec.mean, "std": spec.std}
-    if not any(caveat.code == "public-facts" for caveat in stored.privacy.notices):
+    # Up to format 3, --sigma chose the exact preprocessing unasked.
+    if stored.format_version > 3 and not any(caveat.code == "public-facts" for caveat in stored.privacy.notices):
         found["preprocessing"] = "data"
     return found | ({"centring": "always"} if spec.centring else {})

@@ -68,7 +68,6 @@ class BudgetOptions(Options):
     sampling: Literal["poisson", "shuffle", "without-replacement"] | None = option(
         None, "HOW", "How batches are drawn. dpsgd: poisson or shuffle. hidden-state: shuffle or without-replacement."
     )
-    records: Count | None = option(None, "N", "The number of training records.")
     fpr: Annotated[list[OpenShare], CommaListed, Distinct] = option(
         [], "RATE", "dpsgd, shuffle: a false-positive rate to tabulate. Repeats."
     )

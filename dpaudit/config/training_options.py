@@ -70,8 +70,11 @@ class PrivacyOptions(Options):
     preprocessing: Literal["private", "data"] | None = option(
         None,
         "private|data",
-        "private learns scales and category lists with noise, within ε; data reads them exactly, outside it. "
-        "By default private, but data with --sigma.",
+        "private, the default, learns the data's size, classes and encoding with noise, within ε. "
+        "data reads them exactly, outside it.",
+    )
+    records: Count | None = option(
+        None, "N", "The number of training rows or users, if it is public. Otherwise training counts them with noise."
     )
 
 
@@ -122,7 +125,8 @@ class RemedyOptions(Options):
     augment_with: Annotated[list[Literal["shift", "flip"]], CommaListed] = option(
         [], "shift,flip", "The kinds of view. By default shift, and flip for colour images."
     )
-    init: PathText | None = option(None, "MODEL", "Start from this model. On the same rows, its ε is added.")
+    init: PathText | None = option(None, "MODEL", "Start from this model. Its ε is added to this run's.")
+    other_people: bool = option(False, "", "The --init model saw none of these people, so its ε is not added.")
     backbone: PathText | None = option(
         None, "NAME", "A timm model, or with --text an encoder: its name on the hub, or a folder."
     )
@@ -133,7 +137,7 @@ class RemedyOptions(Options):
         None, "head|all", "The layers to fine-tune. By default all for --init, and the head for --backbone."
     )
     local_steps: Annotated[Count, Field(le=100)] | None = option(
-        None, "N", "For --personal-heads: each user's steps in a round. By default 3, or 1 with --sigma."
+        None, "N", "For --personal-heads: each user's steps in a round. By default 3."
     )
     hidden_state: bool = option(False, "", "Train a regularised logistic model under the hidden-state bounds.")
     feature_norm: Annotated[Positive, Field(le=1e6)] = option(
@@ -147,6 +151,6 @@ class SaveOptions(Options):
     out: PathText | None = option(
         None, "PATH", "The file to write: for train, by default model.pt. For scaffold, a folder."
     )
-    release: PathText | None = option(None, "PATH", "Also write a safetensors file that is fit to share.")
+    release: PathText | None = option(None, "PATH", "Also write a safetensors file to share, if no gate stops it.")
     resume: bool = option(False, "", "Finish the interrupted run that was writing to --out.")
     save_every: NonNegative = option(60.0, "SECONDS", "How often a private run saves itself for --resume.")

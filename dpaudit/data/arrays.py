@@ -23,6 +23,7 @@ from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 
 _CHANNELS = (1, 3, 4)
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _TOKEN_NAMES = ("input_ids", "attention_mask", "token_type_ids", "ids", "tokens", "mask", "lengths")
 _USUAL_NAMES = {"images": "x", "labels": "y"}
 
@@ -150,11 +151,12 @@ def array_part(
     if x.ndim == 4 and is_bytes and x.max() > 1:
         x = x.astype(np.uint8, copy=False)
     else:
-        with np.errstate(over="ignore"):
-            x = x.astype(np.float32, copy=False)
         if not (np.isfinite(x.min()) and np.isfinite(x.max())):
             row = int(np.isfinite(x).reshape(len(x), -1).all(1).argmin())
             raise InputError(f"In {name}, row {row} of x holds NaN or infinity. Fill or remove such rows.")
+        if x.dtype.itemsize > 4 and x.dtype.kind == "f":
+            x = x.clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)
+        x = x.astype(np.float32, copy=False)
     columns = {}
     for title, values in {
         "y": _class_indices(y),
@@ -164,13 +166,15 @@ def array_part(
         if values.shape not in ((len(x),), (len(x), 1)):
             raise InputError(f"In {name}, x has {len(x):,} rows but {title} has the shape {values.shape}.")
         columns[title.removeprefix("group ") if title != "y" else None] = Column.of(values.reshape(-1))
-    labels = tidy(columns.pop(None), "y", True, keep_dashes=True)
+    written = columns.pop(None)
+    labels = tidy(written, "y", True, keep_dashes=True)
     if MISSING in labels.names:
         raise InputError(f"In {name}, some labels are missing. Remove those rows.")
     if len(labels.names) > MAX_CLASSES or (y.dtype.kind == "f" and len(labels.names) > 20 and (y % 1).any()):
         raise InputError(f"In {name}, y has {len(labels.names):,} distinct values, so it does not hold classes.")
     table = Table(name, {str(title): column for title, column in columns.items()}, np.arange(len(x)), ".")
-    return Part(x, labels, read_groups(table, spec.replace(group=list(groups))), is_whole_numbered=is_whole)
+    groups = read_groups(table, spec.replace(group=list(groups)))
+    return Part(x, labels, groups, is_whole_numbered=is_whole, written_labels=written)
 
 
 def _class_indices(y: np.ndarray) -> np.ndarray:

@@ -1,19 +1,24 @@
 """From a source to a data set with training and test rows."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from dpaudit import notices
+from dpaudit.data.classes import with_named_classes
 from dpaudit.data.column import Column, concatenate
 from dpaudit.data.dataset import Dataset, Layout, Part, Rows, Source
 from dpaudit.data.groups import edges_of
+from dpaudit.data.image_shape import voted_shape
 from dpaudit.data.kinds import kind_of
-from dpaudit.data.layout import encode_rows, fit_layout
+from dpaudit.data.layout import encode_rows, fit_layout, with_classes_of
 from dpaudit.data.names import name_key
-from dpaudit.data.slips import warn_of_giveaways
+from dpaudit.data.slips import warn_of_codes, warn_of_giveaways
 from dpaudit.data.sources import read_source
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.splits import stratified_split, thinned
+from dpaudit.data.splits import HELD_OUT, draws, is_by_position, row_keys, stratified_split, thinned
+from dpaudit.data.survey import Survey
 from dpaudit.data.table import Table
 from dpaudit.data.transforms import pad_source, shape_before_padding
 from dpaudit.data.units import settle_units
@@ -27,6 +32,8 @@ def load_source(spec: DataSpec, layout: Layout | None = None) -> Source:
     if layout and spec.pad and kind_of(layout).is_picture:
         layout = layout.replace(shape=shape_before_padding(layout.shape, spec.pad))
     source = read_source(spec.data, spec, layout)
+    if source.image_files:
+        source = replace(source, image_files=replace(source.image_files, read=partial(_read_again, spec)))
     if spec.test_data is None:
         return source
     if layout is None and not kind_of(source).has_columns:
@@ -42,6 +49,10 @@ def load_source(spec: DataSpec, layout: Layout | None = None) -> Source:
     return replace(source, main=main, test=test)
 
 
+def _read_again(spec: DataSpec, shape: tuple[int, ...]) -> Source:
+    return load_source(spec.replace(pad=0), Layout(kind="image", shape=shape, classes=[]))
+
+
 def _with_same_bins(spec: DataSpec, main: Part) -> DataSpec:
     """Quantile bins must not be computed afresh on the test file, or the groups would differ."""
     groups = {name_key(title): group for title, group in main.groups.items()}
@@ -54,25 +65,66 @@ def _with_same_bins(spec: DataSpec, main: Part) -> DataSpec:
 
 
 def assemble(
-    source: Source, spec: DataSpec, layout: Layout | None = None, split: bool = True, foreign: bool = False
+    source: Source,
+    spec: DataSpec,
+    layout: Layout | None = None,
+    split: bool = True,
+    foreign: bool = False,
+    survey: Survey | None = None,
+    refits_classes: bool = False,
 ) -> Dataset:
-    """Split and encode, by `layout` or by a new one. Without `split`, a source with no test split is all test rows."""
+    """Split and encode, by `layout` or by a new one. Without `split`, a source with no test split is all test rows.
+
+    A `survey` learns with noise what the layout needs. With `refits_classes`, a given layout may get other classes.
+    """
+    survey = None if source.is_standard else survey
+    source = _in_one_shape(source, spec, layout, survey)
     source = settle_units(source, spec, layout)
     if spec.pad:
         source = pad_source(source, spec)
     source = _with_origins(source)
+    if survey or (split and not is_by_position(source, spec)):
+        keys = row_keys(source.main, [*source.not_features, spec.text or ""], spec.keep_case)
+        source = replace(source, main=replace(source.main, keys=keys))
     train, test = _split(source, spec, split)
+    if survey:
+        assert train.keys is not None
+        survey.key_to(np.sort(train.keys), np.sort(train.labels.hashes()))
+        survey.count(
+            len(train) if train.users is None else len(train.users.present()), "user" if train.users else "row"
+        )
     caveats: list[Notice] = []
     if layout is None:
-        layout, caveats = fit_layout(source, train if len(train) else test, test, spec, foreign)
+        layout, caveats = fit_layout(source, train if len(train) else test, test, spec, foreign, survey)
+    elif refits_classes:
+        layout, caveats = with_classes_of(layout, source, train, test, spec, survey)
+    if layout.has_learnt_classes:
+        train, test = with_named_classes((train, test), layout.classes, spec)
     caveats += source.caveats
-    rows_were_chosen = source.test is None or spec.thin or spec.simulate_users
-    if rows_were_chosen and not source.is_standard:
+    was_split_by_position = spec.by_position and (source.test is None or spec.thin)
+    if (was_split_by_position or spec.simulate_users) and not source.is_standard:
         caveats.append(caveat("rows-chosen"))
     train_rows = encode_rows(train, layout, spec, spec.data)
     test_rows = encode_rows(test, layout, spec, spec.test_data or spec.data)
     train_rows, test_rows = _share_group_names(train_rows, test_rows, spec.keep_case)
-    return Dataset(spec.data, layout, train_rows, test_rows, tuple(caveats), spec.user_column, spec.test_data)
+    dataset = Dataset(spec.data, layout, train_rows, test_rows, tuple(caveats), spec.user_column, spec.test_data)
+    dataset = replace(dataset, is_standard=source.is_standard, train_keys=train.keys)
+    dataset = replace(dataset, is_split_by_position=spec.by_position)
+    return replace(dataset, units=survey.units, ledger=survey.ledger) if survey else dataset
+
+
+def _in_one_shape(source: Source, spec: DataSpec, layout: Layout | None, survey: Survey | None) -> Source:
+    """A folder's images in the layout's shape, or in that which a noisy vote chooses."""
+    files = source.image_files
+    if files is None or files.read is None:
+        return source
+    if layout and kind_of(layout).is_picture:
+        shape = shape_before_padding(layout.shape, spec.pad)
+    elif survey:
+        shape = voted_shape(files.shapes, spec.image_size, survey)
+    else:
+        return replace(source, caveats=(*source.caveats, caveat("shape-from-data")))
+    return source if shape == source.main.array.shape[1:] else files.read(shape)
 
 
 def _with_origins(source: Source) -> Source:
@@ -82,23 +134,37 @@ def _with_origins(source: Source) -> Source:
 
 
 def _split(source: Source, spec: DataSpec, split: bool) -> tuple[Part, Part]:
-    main = source.main
+    main, at_positions = source.main, is_by_position(source, spec)
+    if split and not at_positions and isinstance(main.features, Table) and main.table.doubtful_lines:
+        main = _without_doubtful_rows(main)
     if spec.has_users:
-        train, test = split_users(source, spec, split)
+        train, test = split_users(replace(source, main=main), spec, split)
     elif source.test is not None:
         train, test = main, source.test
-    elif split:
+    elif not split:
+        train, test = main.emptied(), main
+    elif at_positions:
         kept, held = stratified_split(main.labels.codes, spec.test_fraction, spec.split_seed)
         train, test = main.take(kept), main.take(held)
     else:
-        train, test = main.emptied(), main
-    if not len(test):
-        raise InputError(f"{spec.data} has too few rows of each class to hold any out. Pass --test-data.")
+        assert main.keys is not None
+        is_held = draws(main.keys, spec.split_seed, HELD_OUT) < spec.test_fraction
+        train, test = main.take(np.flatnonzero(~is_held)), main.take(np.flatnonzero(is_held))
+    if not len(test) or (split and not len(train)):
+        raise InputError(f"{spec.data} has too few rows to hold any out. Pass --test-data.")
     if spec.thin and len(train):
-        train = train.take(thinned(train.labels, spec.thin, spec.split_seed))
+        train = train.take(thinned(train.labels, spec, None if at_positions else train.keys))
         if not len(train):
             raise InputError("--thin leaves no training rows. Keep a larger share.")
     return train, test
+
+
+def _without_doubtful_rows(main: Part) -> Part:
+    """They count as records only because other rows resemble them, so one row could bring in many."""
+    is_doubtful = np.isin(main.table.lines, main.table.doubtful_lines)
+    if is_doubtful.any():
+        notices.warn("rows-skipped", file=main.table.name, lines=main.table.lines[is_doubtful].tolist())
+    return main.take(np.flatnonzero(~is_doubtful))
 
 
 def _share_group_names(train: Rows, test: Rows, keep_case: bool) -> tuple[Rows, Rows]:
@@ -116,12 +182,15 @@ def _share_group_names(train: Rows, test: Rows, keep_case: bool) -> tuple[Rows, 
     return replace(train, groups=train_groups), replace(test, groups=test_groups)
 
 
-def training_dataset(source: Source, spec: DataSpec, layout: Layout | None = None) -> Dataset:
-    """A source as data to train on."""
-    dataset = assemble(source, spec, layout)
+def training_dataset(
+    source: Source, spec: DataSpec, layout: Layout | None = None, survey: Survey | None = None
+) -> Dataset:
+    """A source as data to train on. `layout` is that of a model which is to be trained further."""
+    dataset = assemble(source, spec, layout, survey=survey, refits_classes=True)
     if len(np.unique(dataset.train.y)) < 2:
         raise InputError(f"The training rows of {dataset.name} hold only one class. A classifier needs two or more.")
     warn_of_giveaways(dataset)
+    warn_of_codes(dataset)
     return dataset
 
 

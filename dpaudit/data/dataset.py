@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
@@ -11,6 +12,7 @@ from pydantic import Field, model_validator
 from dpaudit.data.column import Column
 from dpaudit.data.table import Table
 from dpaudit.notices import Notice
+from dpaudit.privacy.ledger import Ledger
 from dpaudit.record import Interval, Record
 
 # For a column that the budget could not afford. They cost nothing, and still tell small from large.
@@ -37,6 +39,8 @@ class Part:
     origin: np.ndarray | None = None  # Where each row is in its source.
     is_whole_numbered: bool = False  # An array of integers, whose units depend on the other split's too.
     inputs: tuple[NetworkInput, ...] = ()  # If a row packs several arrays.
+    written_labels: Column | None = None  # Each row's label as the row spells it, if spellings were merged.
+    keys: np.ndarray | None = None  # What each row's side of a split is drawn from.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -57,13 +61,23 @@ class Part:
         """These rows only."""
         features = self.features.take(rows) if isinstance(self.features, Table) else self.features[rows]
         groups = {name: column.take(rows) for name, column in self.groups.items()}
-        return Part(
-            features, self.labels.take(rows), groups, *_take_extras(self, rows), self.is_whole_numbered, self.inputs
-        )
+        users, origin = _take_extras(self, rows)
+        written = None if self.written_labels is None else self.written_labels.take(rows)
+        keys = None if self.keys is None else self.keys[rows]
+        taken = replace(self, features=features, labels=self.labels.take(rows), groups=groups, written_labels=written)
+        return replace(taken, users=users, origin=origin, keys=keys)
 
     def emptied(self) -> "Part":
         """The same columns, with no rows."""
         return self.take(np.arange(0))
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """The images of a folder, which can be read at any shape."""
+
+    shapes: tuple[tuple[int, ...], ...]  # The shape that each image of the main split would get if it were alone.
+    read: Callable[[tuple[int, ...]], "Source"] | None = None  # With the test data, so `load_source` sets it.
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,7 @@ class Source:
     kind: str  # A key of `KINDS`.
     main: Part
     test: Part | None = None
-    is_standard: bool = False  # A published data set, whose classes and scale reveal nothing.
+    is_standard: bool = False  # A published data set, whose size, classes and scale reveal nothing.
     not_features: tuple[str, ...] = ()
     # How the files hold things, which is what a model trained elsewhere will expect.
     channels_last: bool = False
@@ -81,6 +95,8 @@ class Source:
     class_order: tuple[str, ...] = ()
     caveats: tuple[Notice, ...] = ()
     held: tuple[int, ...] = ()  # The columns of an array that are known to stand for categories.
+    image_files: ImageFiles | None = None  # If the images' shape was chosen by looking at them.
+    unclear_label: str | None = None  # Why other rows decide what some rows' labels mean, if they do.
 
 
 class Feature(Record):
@@ -121,6 +137,8 @@ class Layout(Record):
     inputs: list[NetworkInput] | None = None  # For a network that takes anything but one float tensor.
     held: list[int] | None = None  # The columns of a flat record that hold ids or codes, which no attack may move.
     text: str | None = None  # The column of free text.
+    decimal: Literal[".", ","] | None = None  # The declared mark, for numbers that could hold either.
+    has_learnt_classes: bool | None = None  # Only the common classes were named, so the data may hold others.
 
     @property
     def column_names(self) -> list[str]:
@@ -194,3 +212,8 @@ class Dataset:
     caveats: tuple[Notice, ...] = ()  # What the layout took from private rows, which ε does not cover.
     user_column: str | None = None
     test_name: str | None = None  # If the test rows have a source of their own.
+    is_standard: bool = False  # As for its source.
+    is_split_by_position: bool = False
+    units: int | None = None  # The number of training rows or users that may be released, once a run has one.
+    ledger: Ledger = ()  # What learning that number and the layout has cost.
+    train_keys: np.ndarray | None = None  # What further splits of the training rows are drawn from.

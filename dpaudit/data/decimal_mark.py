@@ -42,4 +42,5 @@ class Evidence:
         if len(self.rows) != 1:
             return None
         ((mark, rows),) = self.rows.items()
-        return mark if rows >= unclear or rows >= max(5, unclear / 50) else None
+        is_enough = rows >= max(2, unclear) or rows >= max(5, unclear / 50)  # One row never decides for another.
+        return mark if is_enough or not unclear else None

@@ -73,6 +73,11 @@ def edges_of(group: Column) -> list[float]:
     return [float(name.rsplit("< ", 1)[1]) for name in group.names if "< " in name]
 
 
+def asks_for_quantiles(asked: list[float]) -> bool:
+    """Whether this value of --bin is a count, and not an edge."""
+    return len(asked) == 1 and asked[0] % 1 == 0 and 2 <= asked[0] <= 10
+
+
 def _binned(values: np.ndarray, asked: list[float], name: str) -> Column:
     """One whole number asks for that many quantiles, and 0 for no binning; anything else gives edges."""
     known = values[~np.isnan(values)]
@@ -80,7 +85,7 @@ def _binned(values: np.ndarray, asked: list[float], name: str) -> Column:
         return as_group(Column.of(values), name, keep_case=True)
     if not asked or not len(known):
         raise InputError(f"--bin {name} needs a count or edges, and a column with numbers in it.")
-    if len(asked) == 1 and asked[0] % 1 == 0 and 2 <= asked[0] <= 10:
+    if asks_for_quantiles(asked):
         shares = np.linspace(0, 1, int(asked[0]) + 1)[1:-1]
         edges = np.unique(np.quantile(known, shares, method="higher"))
         edges = edges[edges > known.min()] if edges.max() > known.min() else np.unique(known)[1:2]

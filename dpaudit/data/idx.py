@@ -1,5 +1,6 @@
 """Folders of IDX files, as MNIST and Fashion-MNIST are published."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
@@ -13,6 +14,11 @@ from dpaudit.errors import InputError, listing
 from dpaudit.files import read_bytes
 
 _NAME = re.compile(r"(.*?)(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
+# The SHA-256 of the training images and labels of MNIST and Fashion-MNIST. A copy is as public as the download.
+_PUBLISHED = (
+    "edc0d1098aa497be14ace79ddd5171e5a3dcf9c4d196c015389203eb3ba1f59b",
+    "16d82e2b505296aa2b78bd5ea0992634f30419a4c97def7c907d154a35ac6157",
+)
 
 
 def find_idx(folder: Path) -> list[Path]:
@@ -41,7 +47,7 @@ def read_idx(folder: Path, spec: DataSpec) -> Source:
     if len(sets := {str(path.parent / match[1]) for match, path in found}) > 1:
         raise InputError(f"{folder} holds several IDX data sets: {listing(sorted(sets))}. Point --data at one.")
     files = {(match[2].lower() == "train", match[3].lower()): path for match, path in found}
-    parts = []
+    parts, digests = [], []
     for is_train in (True, False):
         images, labels = files.get((is_train, "images")), files.get((is_train, "labels"))
         if images and labels:
@@ -52,6 +58,7 @@ def read_idx(folder: Path, spec: DataSpec) -> Source:
             if len(x) != len(y):
                 raise InputError(f"{images} has {len(x):,} images but {labels} has {len(y):,} labels.")
             parts.append(Part(x[:, None], Column.of(y)))
+            digests.append(hashlib.sha256(x.tobytes() + y.tobytes()).hexdigest())
         elif images or labels:
             raise InputError(f"{images or labels} has no matching {'labels' if images else 'images'} file. Add it.")
-    return Source("image", parts[0], parts[1] if len(parts) > 1 else None)
+    return Source("image", parts[0], parts[1] if len(parts) > 1 else None, is_standard=digests[0] in _PUBLISHED)

@@ -7,17 +7,17 @@ import numpy as np
 
 from dpaudit import notices, progress
 from dpaudit.data.column import Column
-from dpaudit.data.dataset import Part, Source
+from dpaudit.data.dataset import ImageFiles, Part, Source
 from dpaudit.data.groups import read_groups
+from dpaudit.data.image_shape import commonest_shape, own_shape
 from dpaudit.data.names import MISSING
-from dpaudit.data.pixels import deep_range, opened, read_pixels, upright_size
+from dpaudit.data.pixels import deep_range, is_deep, opened, read_pixels, upright_size
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table_reader import read_table
 from dpaudit.errors import InputError, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jfif"}
-MAX_SIDE = 224  # Larger images are reduced to this, unless --image-size says otherwise.
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")
 _GREY = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
@@ -36,9 +36,13 @@ def read_image_folder(folder: Path, spec: DataSpec, shape: tuple[int, ...] | Non
         notices.warn("folders-unused", folder=folder, names=unused)
     files = [_list_images(root) for root in splits or [folder]]
     everything = [path for split in files for path, _ in split]
-    shape, is_chosen_from_data = _choose_shape(everything, spec.image_size, shape)
-    caveats = (notices.caveat("shape-from-data"),) if is_chosen_from_data else ()
-    deep = deep_range(everything, spec.bounds) if is_chosen_from_data else None  # Deep images count as converted.
+    sizes, modes = _sizes_and_modes(everything)
+    image_files = None
+    if shape is None:
+        own = [own_shape(mode in _GREY, size, spec.image_size) for size, mode in zip(sizes, modes, strict=True)]
+        shape, image_files = commonest_shape(dict(Counter(own))), ImageFiles(tuple(own[: len(files[0])]))
+    _check_shape(shape, sizes, modes)
+    deep = deep_range(everything, spec.bounds) if any(map(is_deep, modes)) else None
     x = np.empty((len(everything), *shape), np.uint8)
     with progress.task("Reading images", len(x)) as update:
         for index, path in enumerate(everything):
@@ -52,9 +56,8 @@ def read_image_folder(folder: Path, spec: DataSpec, shape: tuple[int, ...] | Non
         parts.append(Part(x[start : start + len(split)], labels, {k: g.take(rows) for k, g in groups.items()}))
         start += len(split)
     order = tuple(sorted({name for split in files for _, name in split}))  # As torchvision numbers them.
-    return Source(
-        "image", parts[0], parts[1] if len(parts) > 1 else None, deep_range=deep, class_order=order, caveats=caveats
-    )
+    test = parts[1] if len(parts) > 1 else None
+    return Source("image", parts[0], test, deep_range=deep, class_order=order, image_files=image_files)
 
 
 def _list_images(root: Path) -> list[tuple[Path, str]]:
@@ -79,30 +82,23 @@ def _list_images(root: Path) -> list[tuple[Path, str]]:
     return images
 
 
-def _choose_shape(paths: list[Path], side: int | None, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], bool]:
-    """The shape to bring all images to, and whether it says something of which images there are."""
-    sizes: Counter[tuple[int, int]] = Counter()
-    modes: Counter[str] = Counter()
+def _sizes_and_modes(paths: list[Path]) -> tuple[list[tuple[int, int]], list[str]]:
+    sizes, modes = [], []
     for path in paths:
         with opened(path) as image:
-            sizes[upright_size(image)] += 1
-            modes[image.mode] += 1
-    if shape is None:
-        height, width = (side, side) if side else sizes.most_common(1)[0][0]
-        shrink = 1.0 if side else min(1.0, MAX_SIDE / max(height, width))
-        shape = (
-            1 if set(modes) <= _GREY else 3,
-            max(1, round(height * shrink)),
-            max(1, round(width * shrink)),
-        )
-    if len(paths) * np.prod(shape) > 4 * MAX_UNPACKED_BYTES:
-        raise InputError(f"{len(paths):,} images of shape {shape} need too much memory. Lower --image-size.")
-    if resized := len(paths) - sizes[shape[1], shape[2]]:
+            sizes.append(upright_size(image))
+            modes.append(image.mode)
+    return sizes, modes
+
+
+def _check_shape(shape: tuple[int, ...], sizes: list[tuple[int, int]], modes: list[str]) -> None:
+    if len(sizes) * np.prod(shape) > 4 * MAX_UNPACKED_BYTES:
+        raise InputError(f"{len(sizes):,} images of shape {shape} need too much memory. Lower --image-size.")
+    if resized := len(sizes) - sizes.count((shape[1], shape[2])):
         notices.warn("images-resized", images=resized, width=shape[2], height=shape[1])
     mode = "L" if shape[0] == 1 else "RGB"
-    if converted := len(paths) - modes[mode]:
+    if converted := len(modes) - modes.count(mode):
         notices.warn("images-converted", images=converted, mode="grey" if mode == "L" else "RGB")
-    return shape, bool(converted or (resized and not side))
 
 
 def _metadata_groups(folder: Path, paths: list[Path], spec: DataSpec) -> dict[str, Column]:

@@ -3,49 +3,45 @@
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.data.column import Column, concatenate, tidy
+from dpaudit.data.classes import classes_of, with_named_classes
+from dpaudit.data.column import Column
 from dpaudit.data.dataset import Layout, Part, Rows, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.kinds.base import Fitting
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.survey import Survey
 from dpaudit.data.table import Table
 from dpaudit.data.table_source import declared_classes
 from dpaudit.errors import InputError, listing
 from dpaudit.notices import Notice
 
 
-def classes_of(source: Source, train: Part, test: Part, spec: DataSpec) -> tuple[list[str], list[Notice]]:
-    """The class names, and a caveat if the rows had to be consulted for them."""
-    if declared := declared_classes(spec):
-        return declared, []
-    keep_case = spec.keep_case or not kind_of(source).has_columns
-    with notices.ignored():  # Each file's merged spellings were reported as it was read.
-        labels = tidy(
-            concatenate([train.labels, _spelt_like(test.labels, train.labels, keep_case)]),
-            "the labels",
-            keep_case,
-            keep_dashes=True,
-        )
-    caveats = [] if source.is_standard else [notices.caveat("classes-from-data")]
-    return list(labels.names), caveats
-
-
-def _spelt_like(labels: Column, model: Column, keep_case: bool) -> Column:
-    """The test file may say `True` where the training file says `1`."""
-    positions = Column(np.arange(len(labels.names)), labels.names).match(model.names, keep_case)
-    names = [name if at < 0 else model.names[at] for name, at in zip(labels.names, positions, strict=True)]
-    return Column(labels.codes, tuple(names))
-
-
 def fit_layout(
-    source: Source, train: Part, test: Part, spec: DataSpec, foreign: bool = False
+    source: Source, train: Part, test: Part, spec: DataSpec, foreign: bool, survey: Survey | None
 ) -> tuple[Layout, list[Notice]]:
-    """The layout, and caveats for what it takes from the rows. A `foreign` model does its own scaling."""
-    classes, class_caveats = classes_of(source, train, test, spec)
+    """The layout, and caveats for what it takes from the rows without noise. A `foreign` model does its own scaling."""
+    classes, class_caveats = classes_of(source, train, test, spec, survey)
+    are_learnt = survey is not None and not declared_classes(spec)
+    if are_learnt:
+        with notices.ignored():  # If it refuses, no more need be spent.
+            with_named_classes((train, test), classes, spec)
     if len(classes) < 2 and not foreign:
         raise InputError(f"The data has only one class, {listing(classes)}. A classifier needs two or more.")
-    layout, caveats = kind_of(source).fit_layout(Fitting(source, train, test, classes, spec, foreign))
-    return layout, class_caveats + caveats
+    layout, caveats = kind_of(source).fit_layout(Fitting(source, train, test, classes, spec, foreign, survey))
+    return layout.with_known(has_learnt_classes=are_learnt or None), class_caveats + caveats
+
+
+def with_classes_of(
+    layout: Layout, source: Source, train: Part, test: Part, spec: DataSpec, survey: Survey | None
+) -> tuple[Layout, list[Notice]]:
+    """A stored model's layout, to train on these rows. It keeps its classes unless they have others."""
+    classes, caveats = classes_of(source, train, test, spec, survey)
+    layout = layout.replace(label=spec.label)
+    if survey and not declared_classes(spec):
+        layout = layout.replace(has_learnt_classes=True)
+    if (Column(np.arange(len(classes)), tuple(classes)).match(layout.classes, spec.keep_case) >= 0).all():
+        return layout, caveats
+    return layout.replace(classes=classes), caveats
 
 
 def encode_rows(part: Part, layout: Layout, spec: DataSpec, name: str) -> Rows:

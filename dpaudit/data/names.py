@@ -13,6 +13,12 @@ _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}|([+-]?\d+)\.0*")
 _SCIENTIFIC = re.compile(r"[+-]?\d(\.\d{1,30})?[eE][+-]\d{1,2}")
 _LEADING_ZEROS = re.compile(r"^0+(?=\d+$)")
 _NEVER_NEEDED = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"(?:\d{{4}}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{{2,4}}|\d\d?[-/. ]+{_MONTH}[-/, ]+\d{{2,4}}"
+    rf"|{_MONTH} \d\d?,? \d{{4}})(?:[ T,]+\d.*)?",
+    re.IGNORECASE,
+)
 _BOOLEANS = {"false": "0", "true": "1"}
 
 
@@ -55,6 +61,11 @@ def value_key(name: str) -> str:
 def looks_missing(name: str) -> bool:
     """Whether this is a mark that people write for no value."""
     return name_key(name) in {MISSING, *DASHES}
+
+
+def is_date(text: str) -> bool:
+    """Whether this is a date, in any of the usual spellings."""
+    return bool(_DATE.fullmatch(text.strip()))
 
 
 def sort_names(names: set[str]) -> list[str]:

@@ -22,12 +22,18 @@ _MISSING_NUMBERS = {
     "#value!",
     "#div/0!",
 }
+_FAR = 1e4  # In interquartile ranges of the distinct values.
 _CURRENCY = re.compile(r"[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _FORMS = {
     ".": re.compile(r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?|,\d+)(?:[eE][+-]?\d+)?"),
 }
+
+
+def is_missing_number(text: str) -> bool:
+    """Whether this is a mark that people write among numbers for no value."""
+    return name_key(text) in _MISSING_NUMBERS
 
 
 def parse(text: str, decimal: str) -> float | None:
@@ -37,7 +43,7 @@ def parse(text: str, decimal: str) -> float | None:
             return float(text)
         except ValueError:
             pass
-    if name_key(text) in _MISSING_NUMBERS:
+    if is_missing_number(text):
         return math.nan
     bare = _GROUPING.sub("", _CURRENCY.sub("", visible(text))).replace("\u2212", "-").strip().removeprefix("'")
     scale = 1.0
@@ -58,3 +64,13 @@ def parse_column(column: Column, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     parsed = [parse(name, decimal) for name in column.names]
     is_text = np.array([value is None for value in parsed], bool)
     return np.array(parsed, float)[column.codes], is_text[column.codes]
+
+
+def center_and_scale(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation, without fill values such as 1e37, which would flatten all the others."""
+    values = values.astype(float).clip(-1e150, 1e150)
+    distinct = np.unique(values)
+    low, high = np.quantile(distinct, 0.25, method="lower"), np.quantile(distinct, 0.75, method="lower")
+    reach = _FAR * (high - low) or np.inf
+    usual = values[(values >= low - reach) & (values <= high + reach)]
+    return float(usual.mean()), float(usual.std()) or 1.0

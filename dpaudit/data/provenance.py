@@ -38,6 +38,7 @@ class Provenance:
         train, test = dataset.train.hashes(), dataset.test.hashes()
         files = {name: path for name, path in _paths(spec).items() if not is_builtin(path) and os.path.exists(path)}
         spec = spec.replace(**{name: os.path.abspath(path) for name, path in files.items()})
+        spec = spec.replace(by_position=dataset.is_split_by_position)
         owned = None if dataset.train.users is None else np.unique(dataset.train.owned_hashes(train))
         digest = _digest(dataset, train, test)
         return cls(spec, digest, np.unique(train), duplicate_rate(test, train), _group_digests(dataset), owned)
@@ -46,6 +47,10 @@ class Provenance:
     def files(self) -> list[str]:
         """The paths that the data was read from."""
         return list(_paths(self.spec).values())
+
+    def is_split_by_position(self, data: DataSpec) -> bool:
+        """Whether `data` is the file that this model split by position, as formats up to 3 did."""
+        return self.spec.by_position and os.path.abspath(data.data) == os.path.abspath(self.spec.data)
 
     def moved(self, old_folder: str, new_folder: Path) -> "Provenance":
         """Follow data that has moved along with the checkpoint."""
@@ -131,6 +136,7 @@ def _as_trained(source: Source, spec: DataSpec, layout: Layout, provenance: Prov
     """The source split as it was in training, if that gives the same rows."""
     stored = provenance.spec
     spec = spec.replace(test_fraction=stored.test_fraction, split_seed=stored.split_seed, thin=stored.thin)
+    spec = spec.replace(by_position=stored.by_position)
     if not stored.has_users:
         spec = spec.replace(user=None)  # --user then only says whose the rows are, and must not move the split.
     try:

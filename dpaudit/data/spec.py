@@ -46,6 +46,7 @@ class DataSpec(TableSpec):
     test_fraction: float = Field(default=0.2, gt=0, lt=1)
     split_seed: int = Field(default=0, ge=0)
     thin: dict[str, float] = {}
+    by_position: bool = False  # Files up to format 3 were split by class and position, and find their rows that way.
     # What the user declares, so that it need not be read from the rows.
     classes: list[str] = []
     ranges: dict[str, tuple[float, float]] = {}

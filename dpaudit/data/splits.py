@@ -1,38 +1,126 @@
-"""Choosing rows: the held-out split, and thinned classes."""
+"""Choosing rows: the held-out split, and thinned classes.
 
-from collections.abc import Mapping
+A row's side follows from a draw that belongs to it alone, so adding a row moves no other.
+"""
+
+import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 
 from dpaudit.data.column import Column
+from dpaudit.data.dataset import Part, Source
+from dpaudit.data.names import is_date, name_key, value_key
+from dpaudit.data.numbers import parse
+from dpaudit.data.spec import DataSpec
+from dpaudit.data.table import Table, header_key
 from dpaudit.errors import InputError, suggest
 
+# What each draw is for.
+HELD_OUT, THINNED, JUDGED = 0, 1, 2
 
-def _ranks(labels: np.ndarray, seed: list[int]) -> np.ndarray:
-    """Each row's place in a random order of its class.
 
-    Stored models find their held-out rows through this. It uses PCG64's raw bits, which NumPy never changes.
+def _hashed(texts: Iterable[str | bytes]) -> np.ndarray:
+    encoded = (text if isinstance(text, bytes) else text.encode(errors="replace") for text in texts)
+    return np.frombuffer(b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in encoded), "<u8")
+
+
+def _mixed(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: every bit of a key changes half of the result's."""
+    keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> 31)
+
+
+def _meaning(cell: str) -> str:
+    """A cell however it was saved. Of a number only the digits count, which no decimal mark changes."""
+    number = parse(cell, ".")
+    if number is None:
+        number = parse(cell, ",")
+    if number is None:
+        key = value_key(name_key(cell))
+        return "a date" if is_date(cell) else _meaning(key) if key in ("0", "1") else key
+    return f"{number:.11e}".partition("e")[0]
+
+
+def row_keys(part: Part, exact_columns: Iterable[str] = (), keep_case: bool = False) -> np.ndarray:
+    """A 64-bit key for each row, from its own contents.
+
+    Rows that training cannot tell apart are numbered, so that they fall on both sides as independent rows would.
+    Adding one more of them adds one key, and changes no other. Letter case tells rows apart in `exact_columns`.
     """
-    order = np.lexsort((np.random.PCG64(seed).random_raw(len(labels)), labels))
-    ranks = np.empty(len(labels), np.int64)
-    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    written = part.written_labels or part.labels
+    identity = _hashed(written.names)[written.codes]
+    meaning = _hashed(map(_meaning, part.labels.names))[part.labels.codes]
+    if part.users is not None:
+        identity = _mixed(identity) + user_keys(part.users)
+    if isinstance(part.features, Table):
+        meaning = np.zeros(len(part), np.uint64)  # The label is one of the columns.
+        exact = set(map(header_key, exact_columns))
+        for title, column in part.features.columns.items():
+            name = header_key(title)
+            texts = column.names if keep_case or name in exact else [text.strip().lower() for text in column.names]
+            identity = identity + _hashed(f"{name}\0{text}" for text in texts)[column.codes]
+            meaning = meaning + _hashed(f"{name}\0{_meaning(text)}" for text in column.names)[column.codes]
+    else:
+        # Bytes and floats of one value are one record.
+        records = _hashed(record.astype(np.float32).tobytes() for record in part.features)
+        identity, meaning = identity + records, meaning + records
+        for group in part.groups.values():
+            identity = _mixed(identity) + group.hashes().view(np.uint64)
+    return _mixed(meaning) + _ranks_within(identity, np.arange(len(part))).astype(np.uint64)
+
+
+def user_keys(users: Column) -> np.ndarray:
+    """For each row, a key from the name of its user."""
+    return users.hashes().view(np.uint64)
+
+
+def draws(keys: np.ndarray, seed: int, purpose: int) -> np.ndarray:
+    """A number from 0 to 1 for each key."""
+    return (_mixed(_mixed(keys) ^ _hashed([f"{seed} {purpose}"])) >> 11) * 2.0**-53
+
+
+def _ranks_within(groups: np.ndarray, order_by: np.ndarray) -> np.ndarray:
+    """Each row's place in its group."""
+    order = np.lexsort((order_by, groups))
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return ranks
 
 
-def stratified_split(labels: np.ndarray, share: float, seed: int, stream: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The rows kept and the rows held out. Every class of two or more rows is on both sides."""
-    counts = np.bincount(labels)
+def share_of_each(groups: np.ndarray, share: float, order_by: np.ndarray) -> np.ndarray:
+    """Which rows are in the first `share` of their group. Every group of two or more rows is on both sides."""
+    counts = np.bincount(groups)
     quota = np.minimum(np.maximum(np.round(counts * share), 1), counts - 1)
-    held = _ranks(labels, [seed, 10 + stream]) < quota[labels]
+    return _ranks_within(groups, order_by) < quota[groups]
+
+
+def is_by_position(source: Source, spec: DataSpec) -> bool:
+    """A published data set has nothing to hide, so it keeps the split by class that published figures were made on."""
+    return source.is_standard or spec.by_position
+
+
+def _by_position(rows: int, seed: int, stream: int) -> np.ndarray:
+    """A random order that depends on the whole file. It uses PCG64's raw bits, which NumPy never changes."""
+    return np.random.PCG64([seed, stream]).random_raw(rows)
+
+
+def stratified_split(labels: np.ndarray, share: float, seed: int, stream: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The rows kept and held out, with the same share of each class. One row can move many, so it is not private."""
+    held = share_of_each(labels, share, _by_position(len(labels), seed, 10 + stream))
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def thinned(labels: Column, shares: Mapping[str, float], seed: int) -> np.ndarray:
-    """The rows that remain when each named class keeps only its share."""
-    quota = labels.counts().astype(float)
-    for name, share in shares.items():
-        index = Column.of([name]).lookup(labels.names)[0]
-        if index < 0:
+def thinned(labels: Column, spec: DataSpec, keys: np.ndarray | None) -> np.ndarray:
+    """The rows that remain when each named class keeps its share: by each row's own key, or else to the row."""
+    kept, seed = np.ones(len(labels.names)), spec.split_seed
+    for name, share in spec.thin.items():
+        is_named = Column(np.arange(len(kept)), labels.names).match([name], spec.keep_case) == 0
+        if not is_named.any():
             raise InputError(f"--thin names the class {name!r}, which the data lacks. {suggest(name, labels.names)}")
-        quota[index] = round(quota[index] * share)
-    return np.flatnonzero(_ranks(labels.codes, [seed, 9]) < quota[labels.codes])
+        kept[is_named] = share
+    if keys is not None:
+        return np.flatnonzero(draws(keys, seed, THINNED) < kept[labels.codes])
+    ranks = _ranks_within(labels.codes, _by_position(len(labels), seed, 9))
+    return np.flatnonzero(ranks < np.round(labels.counts() * kept)[labels.codes])

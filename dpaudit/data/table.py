@@ -31,6 +31,8 @@ class Table:
     lines: np.ndarray  # Each row's line in the file, for messages.
     decimal: str | None = None  # The decimal mark, if it is known for certain.
     separator: str | None = None
+    usual_decimal: str | None = None  # The mark to take where the file leaves it open.
+    doubtful_lines: tuple[int, ...] = ()  # Rows that were told from notes and totals only by the other rows.
     # What decides the decimal marks, so that every split is read alike: the whole file, and the other split's.
     whole: "Table | None" = field(default=None, repr=False)
     sibling: "Table | None" = field(default=None, repr=False)
@@ -88,8 +90,12 @@ class Table:
         own = Evidence.of([whole.columns[name]])
         if mark := own.settles(own.unclear):
             return mark
+        if len(own.rows) > 1:
+            self._refuse_both_marks(whole, name)
         if not own.unclear:
             return "."
+        if self.usual_decimal:
+            return self.usual_decimal
         # Failing the column's own values, those in the other split decide, and then the rest of the file.
         others = self.sibling.columns.items() if self.sibling else ()
         both = Evidence.of(
@@ -103,6 +109,20 @@ class Table:
                 "separator, and too few other values show which. Pass --decimal . or --decimal , to say."
             )
         return "."
+
+    def _refuse_both_marks(self, whole: "Table", name: str) -> None:
+        """In a column of text, a few cells may well look like numbers of either kind."""
+        column = whole.columns[name]
+        is_text = {mark: numbers.parse_column(column, mark)[1] for mark in ".,"}
+        if (is_text["."] & is_text[","]).mean() > 0.5:
+            return
+        usual = min(is_text, key=lambda mark: is_text[mark].sum())
+        row = int((is_text[usual] & ~(is_text["."] & is_text[","])).argmax())
+        raise InputError(
+            f"{self.name}, line {whole.lines[row]}: {column.names[column.codes[row]][:60]!r} in column {name!r} has "
+            f"another decimal mark than the other rows, which have {usual!r}. Correct it. --decimal names the mark "
+            "of a whole file, and --categorical reads a column as names."
+        )
 
     @cached_property
     def _evidence(self) -> Evidence:

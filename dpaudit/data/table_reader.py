@@ -44,11 +44,12 @@ def read_table(
     del content
     header, rows = find_header(rows, name, wanted, spec.columns)
     keep = _columns_to_keep(header, wanted if only_wanted else ())
-    columns, lines = _records(Body(name, header), rows, keep)
+    body = Body(name, header)
+    columns, lines = _records(body, rows, keep)
     named = _name_columns([header[i] for i in keep], columns, name, unneeded)
     if is_guess:
         _refuse_garbled_merges(named, name)
-    return Table(name, named, lines, decimal, separator)
+    return Table(name, named, lines, decimal, separator, doubtful_lines=tuple(body.doubtful))
 
 
 def _columns_to_keep(header: list[str], only: Sequence[str]) -> list[int]:

@@ -1,6 +1,6 @@
 """A table as a source of labelled records."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from dpaudit.data.column import Column, tidy
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
 from dpaudit.data.names import DASHES, MISSING, name_key, value_key
+from dpaudit.data.numbers import is_missing_number, parse
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_reader import read_table
@@ -30,13 +31,26 @@ def read_table_source(path: str, spec: DataSpec) -> Source:
     if spec.label is None:
         raise InputError(f"Name the column to predict with --label. {path} has {listing(table.columns, 20)}.")
     label = table.find(spec.label, "--label")
+    written = table.columns[label]
     table, labels = labelled_rows(table, label, spec)
     user = table.find(spec.user, "--user") if spec.user else None
     users = read_users(table.columns[user], path, spec) if user else None
     if not spec.has_users:
         slips.warn_of_repeated_people(table, {label, *(table.find(name, "--group") for name in spec.group)})
-    part = Part(table, labels, read_groups(table, spec), users)
-    return Source("text" if spec.text else "table", part, not_features=(label, user or label))
+    part = Part(table, labels, read_groups(table, spec), users, written_labels=table.columns[label])
+    source = Source("text" if spec.text else "table", part, not_features=(label, user or label))
+    return replace(source, unclear_label=_unclear_label(written, labels, label))
+
+
+def _unclear_label(written: Column, labels: Column, header: str) -> str | None:
+    """A dash or `NA` is read as a class beside some labels, and as no label beside others."""
+    marks = {name_key(name) for name in written.names if is_missing_number(name)} - {MISSING}
+    kept = {name_key(name) for name in labels.names}
+    has_numbers = any(parse(name, ".") is not None and not is_missing_number(name) for name in labels.names)
+    unclear = (marks & DASHES) - kept or (has_numbers and (marks - DASHES) & kept)
+    if not unclear:
+        return None
+    return f"In column {header!r}, {listing(sorted(unclear))} could be a class, or mean that a row has no label."
 
 
 def read_users(column: Column, name: str, spec: DataSpec) -> Column:
@@ -52,7 +66,12 @@ def labelled_rows(table: Table, label: str, spec: DataSpec, predicted: Sequence[
     names = {name_key(name) for name in table.columns[label].names} - {MISSING}
     declared = declared_classes(spec)
     dash_is_class = bool(DASHES & set(map(name_key, declared or predicted))) or len(names - DASHES) == 1
-    labels = read_classes(table, label, spec.keep_case, dash_is_class)
+    listed = set(map(name_key, declared))
+    labels = read_classes(table, label, spec.keep_case, dash_is_class, listed)
+    if declared:  # Then they alone say which marks are classes.
+        labels = labels.rename(
+            lambda name: MISSING if is_missing_number(name) and name_key(name) not in listed else name
+        )
     if not declared:
         slips.warn_of_amounts(table, label)
         if names & DASHES and not DASHES & set(labels.names):
@@ -68,8 +87,10 @@ def labelled_rows(table: Table, label: str, spec: DataSpec, predicted: Sequence[
     return table, labels
 
 
-def read_classes(table: Table, header: str, keep_case: bool, dash_is_class: bool = False) -> Column:
-    """A column as class names, if that is what it can hold."""
+def read_classes(
+    table: Table, header: str, keep_case: bool, dash_is_class: bool = False, listed: Collection[str] = ()
+) -> Column:
+    """A column as class names, if that is what it can hold. `listed` are the keys of names known to be classes."""
     column = table.columns[header]
     distinct = len(column.names)
     if distinct <= MAX_CLASSES:
@@ -78,7 +99,9 @@ def read_classes(table: Table, header: str, keep_case: bool, dash_is_class: bool
         if not continuous and distinct <= max(50, len(column) / 2):
             if not is_text.any() and np.isfinite(values).any():  # Among numbers, NA and NaN mean missing.
                 blank = set(column.take(np.flatnonzero(np.isnan(values))).present())
-                column = column.rename(lambda name: "" if name in blank - DASHES else name)
+                column = column.rename(
+                    lambda name: "" if name in blank - DASHES and name_key(name) not in listed else name
+                )
             return _with_one_truth(tidy(column, f"column {header!r}", keep_case, dash_is_class), header)
     raise InputError(
         f"Column {header!r} has {distinct:,} distinct values, so it does not hold classes. "

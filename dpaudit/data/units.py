@@ -12,7 +12,7 @@ from dpaudit.errors import InputError
 def refuse_if_few(is_beyond: np.ndarray, what: str) -> None:
     """Raise if only a few images are `what`, since they alone would decide how all the others are read."""
     count, total = int(is_beyond.sum()), len(is_beyond)
-    if 0 < count <= max(3, total / 100) and count < total / 4:
+    if 0 < count <= max(3, total / 100) and count < total:
         raise InputError(
             f"Only {count:,} of {total:,} images have {what}, and they would change how all the others are read. "
             "Correct them, or declare the range with --bounds LOW,HIGH."

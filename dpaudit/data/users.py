@@ -8,7 +8,7 @@ from dpaudit import notices
 from dpaudit.data.column import Column, concatenate
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.splits import stratified_split
+from dpaudit.data.splits import HELD_OUT, draws, is_by_position, share_of_each, stratified_split, user_keys
 from dpaudit.errors import InputError
 
 
@@ -44,12 +44,8 @@ def split_users(source: Source, spec: DataSpec, split: bool) -> tuple[Part, Part
         raise InputError(f"{spec.data} has no user column {spec.user!r}. For images, use --simulate-users.")
     if test is None and not split:
         return main.emptied(), main
-    if test is None and spec.personal_heads:
-        kept, held = stratified_split(main.users.codes, spec.test_fraction, spec.split_seed)
-        return main.take(kept), main.take(held)
     if test is None:
-        _, held = stratified_split(np.zeros(len(main.users.names), int), spec.test_fraction, spec.split_seed)
-        is_held = np.isin(main.users.codes, held)
+        is_held = _held_out(main, main.users, spec, is_by_position(source, spec) or bool(spec.simulate_users))
         return main.take(np.flatnonzero(~is_held)), main.take(np.flatnonzero(is_held))
     assert test.users is not None
     users = test.users
@@ -60,3 +56,15 @@ def split_users(source: Source, spec: DataSpec, split: bool) -> tuple[Part, Part
     elif known.any() and not spec.personal_heads and not spec.simulate_users:
         notices.warn("users-in-both-splits", users=users.take(known).present())
     return main, test
+
+
+def _held_out(main: Part, users: Column, spec: DataSpec, at_positions: bool) -> np.ndarray:
+    share, seed = spec.test_fraction, spec.split_seed
+    if at_positions and spec.personal_heads:
+        return np.isin(np.arange(len(main)), stratified_split(users.codes, share, seed)[1])
+    if at_positions:
+        return np.isin(users.codes, stratified_split(np.zeros(len(users.names), int), share, seed)[1])
+    if spec.personal_heads:
+        assert main.keys is not None
+        return share_of_each(users.codes, share, draws(main.keys, seed, HELD_OUT))
+    return draws(user_keys(users), seed, HELD_OUT) < share

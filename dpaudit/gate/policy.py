@@ -19,7 +19,7 @@ from dpaudit.results import Check, Verdict
 
 Limits = Mapping[str, float]
 FORBID = "forbid_caveats"
-_ROWS_MAY_BE_MISSING = {"rows-unexplained", "quotes-suspect", "dash-labels"}
+_ROWS_MAY_BE_MISSING = {"rows-unexplained", "quotes-suspect", "dash-labels", "classes-unnamed"}
 _NOT_ABOUT_ROWS = {"max_epsilon", "max_delta", "max_epsilon_rise", FORBID}
 _MULTIPLES = [2 ** (step / 6) for step in range(1, 61)]  # Of the test rows, up to about a thousand times.
 

@@ -21,7 +21,7 @@ from dpaudit.models.calling import Caller
 from dpaudit.models.centring import Centre, Centring
 from dpaudit.models.knots import KnotEncoder
 from dpaudit.models.personal import PersonalHeads
-from dpaudit.models.preprocessing import Arrange, FixedLength, Scattering, Standardise, TableEncoder
+from dpaudit.models.preprocessing import Arrange, FixedLength, Limit, Scattering, Standardise, TableEncoder
 from dpaudit.models.text import EncoderSpec, TextAndColumns
 from dpaudit.record import Record
 
@@ -52,11 +52,20 @@ class ModelSpec(Record):
     has_one_output: bool | None = None
     raw_columns: bool = False  # Its inputs go in unencoded and unscaled.
     folded: bool = False  # Its BatchNorm layers became constants.
+    input_limit: float | None = Field(default=None, gt=0)  # Prepared inputs are kept within this size.
 
     @property
     def is_builtin(self) -> bool:
         """Whether it can be rebuilt without the user's code."""
         return self.arch in ARCHITECTURES or self.backbone is not None
+
+    @property
+    def has_knots(self) -> bool:
+        """Whether a table's columns are, or are to be, encoded by knots and named categories."""
+        features = self.layout.features
+        if self.preprocessing == "pending":
+            return bool(features) and self.is_builtin and not (self.mean or self.std)
+        return bool(features) and features[0].shares is not None
 
 
 class Shift(nn.Module):
@@ -196,6 +205,17 @@ class Classifier(nn.Module):
                 digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
         return digest.hexdigest()
 
+    def heads_digest(self) -> str:
+        """Identifies the body that personal heads belong to, from what its checkpoint alone holds."""
+        digest = hashlib.sha256()
+        for tensor in self.net.state_dict().values():
+            digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+    def load_heads(self, path: str) -> None:
+        """Take the personal heads from this file. Up to format 3, it knew its body by `digest`."""
+        self.heads = PersonalHeads.load(path, self.heads_digest(), self.digest())
+
     def trainable(self) -> nn.Module:
         """The part that takes prepared inputs."""
         return nn.Sequential(*self._layers()[2])
@@ -229,6 +249,8 @@ def build_steps(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> tuple[nn
         steps.append(Standardise(layout.center, layout.scale, shape))
     if spec.mean or spec.std:
         steps.append(Standardise(spec.mean, spec.std, shape))
+    if spec.input_limit:
+        steps.append(Limit(spec.input_limit))
     if spec.arch == "scatter-linear":
         scattering = Scattering(shape)
         steps.append(scattering)

@@ -67,9 +67,9 @@ class PersonalHeads:
         write_atomically(path, safetensors.torch.save({"heads": self.weights.contiguous()}, metadata), private=True)
 
     @classmethod
-    def load(cls, path: str, body: str) -> "PersonalHeads":
-        """Read the heads, if they belong to the `body` with this digest."""
+    def load(cls, path: str, *bodies: str) -> "PersonalHeads":
+        """Read the heads, if they belong to a body with one of these digests."""
         file = open_model_file(path, trust=False)
-        if file.extras.get("body") != body or "heads" not in file.weights:
+        if file.extras.get("body") not in bodies or "heads" not in file.weights:
             raise InputError(f"{path} does not hold this model's personal heads. Pass the right file as --heads.")
         return cls(json.loads(file.extras["users"]), file.weights["heads"])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -31,34 +32,58 @@ class Standardise(nn.Module):
         return (x - self.center.to(x.dtype)) / self.scale.to(x.dtype)
 
 
+class Limit(nn.Module):
+    """Keeps values within a size, so that a fill value such as 1e37 cannot overflow a gradient."""
+
+    def __init__(self, size: float) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.clamp(-self.size, self.size)
+
+
 class TableEncoder(nn.Module):
     """Scaled numbers and one-hot categories. Every column has a slot for a missing value, used or not,
     so that the model's shape does not reveal where values were missing."""
 
     numeric: Tensor
     categorical: Tensor
+    slot_of_code: Tensor
     offsets: Tensor
     missing: Tensor
 
     def __init__(self, features: Sequence[Feature]) -> None:
         super().__init__()
         numbers = [feature for feature in features if feature.categories is None]
-        sizes = [len(feature.categories) + 1 for feature in features if feature.categories is not None]
+        lists = [feature for feature in features if feature.categories is not None]
+        slots = [_slots_of(feature) for feature in lists]
+        sizes = [int(each.max()) + 1 for each in slots]
         is_number = torch.tensor([feature.categories is None for feature in features])
         self.standardise = Standardise([f.center for f in numbers], [f.scale for f in numbers], (len(numbers),))
         self.slots = sum(sizes)
         self.width = 2 * len(numbers) + self.slots
         self.register_buffer("numeric", is_number.nonzero()[:, 0], persistent=False)
         self.register_buffer("categorical", (~is_number).nonzero()[:, 0], persistent=False)
-        self.register_buffer("offsets", torch.tensor([0, *sizes]).cumsum(0)[:-1], persistent=False)
-        self.register_buffer("missing", torch.tensor(sizes, dtype=torch.int64) - 1, persistent=False)
+        shifted = [start + each for start, each in zip(np.cumsum([0, *sizes]), slots, strict=False)]
+        self.register_buffer("slot_of_code", torch.tensor(np.concatenate([[], *shifted])).long(), persistent=False)
+        self.register_buffer("offsets", torch.tensor([0, *map(len, slots)]).cumsum(0)[:-1], persistent=False)
+        self.register_buffer("missing", torch.tensor(list(map(len, slots)), dtype=torch.int64) - 1, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = self.standardise(x[:, self.numeric])
         missing = numbers.isnan()
         one_hot = torch.zeros(len(x), self.slots, device=x.device)
-        one_hot.scatter_(1, x[:, self.categorical].long().minimum(self.missing) + self.offsets, 1.0)
+        codes = x[:, self.categorical].long().minimum(self.missing)
+        one_hot.scatter_(1, self.slot_of_code[codes + self.offsets], 1.0)
         return torch.cat([numbers.masked_fill(missing, 0).float(), missing.float(), one_hot], 1)
+
+
+def _slots_of(feature: Feature) -> np.ndarray:
+    """The slot of each category, and then of a missing value. A category that was not named counts as missing."""
+    categories = feature.categories or []
+    slots = {name: slot for slot, name in enumerate(categories if feature.named is None else feature.named)}
+    return np.array([*(slots.get(name, len(slots)) for name in categories), len(slots)])
 
 
 class Arrange(nn.Module):

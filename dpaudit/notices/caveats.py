@@ -1,6 +1,10 @@
 """The English of every caveat: what an ε does not cover."""
 
-SCALING_CAVEATS = ("columns-from-data", "scale-from-data")  # Those that private preprocessing removes.
+# These say that a file holds something which was read from the rows without noise.
+EXACT_CAVEATS = (
+    *("count-from-data", "classes-from-data", "columns-from-data", "scale-from-data", "shape-from-data"),
+    *("early-format", "chosen-on-private-data"),
+)
 CAVEATS = {
     "one-run": "ε covers the weights of this one run. It does not cover audit figures or tuning across runs.",
     "seeded": "The noise came from --seed. Whoever knows or guesses the seed can regenerate and remove it.",
@@ -11,28 +15,29 @@ CAVEATS = {
     ),
     "last-iterate": "ε holds only because no iterate but the last was kept or shown.",
     "disjoint-stages": (
-        "The --init model's rows differ from these, so the larger ε is given and not their sum. Nobody may be in both."
+        "The --init model is said to have seen other people, so the larger ε is given and not their sum. "
+        "Nobody may be in both."
     ),
     "users-unchecked": "The stages' ε were added, which holds only if --user meant the same people in each.",
     "public-facts": (
-        "The number of training rows or users, the columns' names and types, and the class names are taken as public. "
-        "A name that is spelt in several ways is written in its commonest."
+        "The columns' names, the shape of an array's records, whatever the options declare, and the size and classes "
+        "of a built-in data set are taken as public."
     ),
     "floating-point": "The analysis assumes ideal Gaussian noise. Attacks on floating point or timing are not covered.",
-    # What was read from the data without noise.
-    "classes-from-data": "The class names were read from the data, outside ε. Declare `classes` to avoid that.",
-    "columns-from-data": (
-        "The scaling and category lists of {columns} column(s) were derived from the data, outside ε. "
-        "`--preprocessing private` avoids that."
-    ),
-    "scale-from-data": "The inputs' scaling was derived from the data, outside ε. Declare --bounds to avoid that.",
+    # What was read from the data without noise, as --preprocessing data asks.
+    "count-from-data": "The number of training rows or users was read from the data, outside ε.",
+    "classes-from-data": "The class names were read from the data, outside ε.",
+    "columns-from-data": "The types or encoding of {columns} column(s) were read from the data, outside ε.",
+    "scale-from-data": "The inputs' scaling was read from the data, outside ε.",
+    "shape-from-data": "The images' shape was chosen from the data, outside ε.",
     "transformer-fitted": "The transformer before the model was fitted outside ε, and can leak the rows that it saw.",
-    "shape-from-data": (
-        "The images differ in size or mode, so the model's input shape was chosen from the data, outside ε."
-    ),
     "rows-chosen": (
-        "ε is about the training rows as chosen. Choosing them (the held-out split, --thin) looks at the whole file; "
-        "--test-data avoids the split."
+        "ε is about the training rows as chosen. Dealing them to simulated users, or splitting them as a file of "
+        "format 1 to 3 did, looks at the whole data."
+    ),
+    "early-format": (
+        "These weights come from a file of format 1 to 3. The number of rows, the columns' types, the class names and "
+        "their spellings were read from the data, outside ε."
     ),
     # Other people's training.
     "foreign-history": (
@@ -43,7 +48,7 @@ CAVEATS = {
     # Studies and budgets.
     "each-run": "ε is for each run. It covers neither the public data nor the choice of learning rates.",
     "chosen-on-private-data": (
-        "The recipe was chosen by exact scores on validation rows, outside ε. A search on --public-data avoids that."
+        "The recipe was chosen by exact scores on validation rows, outside ε. Only files up to format 3 bear this."
     ),
     "named-pair": "This holds for the one named pair of data sets. It is not a guarantee for all neighbours.",
 }

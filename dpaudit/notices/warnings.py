@@ -40,13 +40,26 @@ WARNINGS = {
     "column-unnamed": "Column {position} of {file} has no name and was left out.",
     "column-nested": "Column {column!r} of {file} holds an index or nested values and was left out.",
     "column-empty": "Column {column!r} is empty and was left out.",
+    "column-sparse": (
+        "Column {column!r} is empty, or filled in too few rows to learn from at this ε, and was left out. "
+        "--categorical, or declaring it under `ranges`, keeps it; --drop silences this."
+    ),
+    "column-dates": "Column {column!r} holds dates and was left out. --categorical keeps it; --drop silences this.",
     "column-free-text": (
-        "Column {column!r} looks like an identifier, a date or free text ({distinct:,} distinct values) "
-        "and was left out. --categorical keeps it; --drop silences this."
+        "Column {column!r} has no common value, like an identifier or free text, and was left out. "
+        "--categorical keeps it; --drop silences this."
     ),
     "column-identifier": (
         "Column {column!r} looks like a row number or identifier and was left out. "
         "Declaring it under `ranges` keeps it; --drop silences this."
+    ),
+    "column-like-identifier": (
+        "Column {column!r} looks like a row number, an identifier or free text. That could not be told within ε, "
+        "so the model takes it as an input. Pass it to --drop."
+    ),
+    "column-like-codes": (
+        "Column {column!r} was read as an amount, but its numbers behave like codes. "
+        "--categorical reads them as categories, from which the model can learn more."
     ),
     "column-mixed": "Column {column!r} mixes numbers and text, so it was read as categories.",
     "values-unseen": "Column {column!r} has values that the model never saw, and knows nothing of: {values:list4}.",
@@ -125,15 +138,21 @@ WARNINGS = {
         "There are too few rows to learn {columns:list20} at this ε, so they got a rough encoding. Declaring them in a "
         "config is free, as in `ranges: {{age: [17, 90]}}` and `categories: {{sex: [F, M]}}`; for arrays, --bounds."
     ),
-    "rare-classes": (
-        "These classes have under {rows} training rows: {classes:list4}. Class names are released as they are, so a "
-        "rare one can give a person away. Remove or merge them, or list all possible classes with --classes."
+    "classes-unnamed": (
+        "{rows:,} row(s) were left out, since their class is too rare to be named within ε: {classes:list4}. No gate "
+        "on the rows passes until they are merged or removed, or the model is trained with --classes."
     ),
-    "release-data-scaled": (
-        "{file} holds exact means or category lists, from which people can be recovered. It is not fit to share: "
-        "train again with --preprocessing private."
+    "records-far-off": "--records says {declared:,}, but there are {units:,} training {unit}s. Check it.",
+    "release-outside-epsilon": (
+        "{file} holds facts that were read from the rows without noise ({codes:list8}), and can give people away. "
+        "It is not fit to share: train again with the default --preprocessing."
     ),
-    "card-of-checkpoint": "{file} is a checkpoint, which shows who was trained on. Share a --release, with its card.",
+    "release-withheld": "The gate did not pass, so {file} was not written.",
+    "card-of-checkpoint": (
+        "{file} is a checkpoint of format {version}, which shows who was trained on. Never share it; see the changelog."
+    ),
+    "private-file-stale": "{file} belongs to another model, and was not used.",
+    "model-kept": "The model that was in {file} is now {previous}.",
     "resumed": "Resumed after step {step:,} of {steps:,}.",
     "nothing-to-resume": "There was no {file} to resume, so training started from the beginning.",
     "release-not-private": "{file} was trained without privacy. Think twice before you share it.",
@@ -185,6 +204,12 @@ WARNINGS = {
     "attack-not-run": "No attack was run. {reason}",
     "robust-accuracy-too-high": "Some robust accuracies may be too high: {reason}.",
     "sweep-twin-unfit": "A twin is less accurate than a private model, so its cost of privacy is understated.",
+    "search-ignores-group": (
+        "The search could not go by the quantiles of {column!r}, which depend on all rows. Give --bin its edges."
+    ),
+    "before-trained-again": (
+        "{file} was split as files up to format 3 were, so its recipe was trained again to compare on the same rows."
+    ),
     "runs-failed": "{runs} run(s) failed, and are listed under failures.",
     "cache-unwritable": "Finished runs could not be kept in {folder}. Free space, or set DPAUDIT_CACHE.",
 }

@@ -77,7 +77,9 @@ def left_for_noise(ledger: Ledger, delta: float) -> tuple[float, float]:
     """The δ that is left for the Gaussian noise, and the trifle of ε that the entries' own δ costs."""
     extra = extra_delta(ledger)
     if extra >= delta:
-        raise InputError(f"The category lists of this model have spent δ = {extra:g} already. Raise --delta.")
+        raise InputError(
+            f"The class names and category lists of this model have spent δ = {extra:g} already. Raise --delta."
+        )
     return delta - extra, -math.log1p(-extra)
 
 

@@ -45,6 +45,17 @@ class SecretStream:
             np.multiply(np.sin(angle[:rest]), radius[:rest], out=part[pairs:])
 
 
+def keyed(seed: int | None, *parts: object) -> int | None:
+    """A seed for these data and settings alone. Two runs that shared their noise could be subtracted."""
+    if seed is None:
+        return None
+    digest = hashlib.sha256(str(seed).encode())
+    for part in parts:
+        content = np.ascontiguousarray(part).tobytes() if isinstance(part, np.ndarray) else repr(part).encode()
+        digest.update(hashlib.sha256(content).digest())
+    return int.from_bytes(digest.digest())
+
+
 class Randomness:
     """Independent streams, keyed by one seed or by the operating system.
 

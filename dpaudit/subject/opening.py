@@ -14,12 +14,10 @@ from dpaudit.data.kinds import kind_of
 from dpaudit.data.provenance import reload
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError, listing
-from dpaudit.files import check_outputs
 from dpaudit.models.classifier import ModelSpec, build_classifier
 from dpaudit.models.factory import is_factory
 from dpaudit.models.ids import layout_with_ids
 from dpaudit.models.model_files import ModelFile, open_model_file
-from dpaudit.models.personal import PersonalHeads
 from dpaudit.models.probing import plain_copy, set_eval, wrap_network
 from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
 from dpaudit.privacy.history import History
@@ -65,9 +63,13 @@ def _stored_subject(name: str, stored: Stored, spec: OpeningSpec, source: Source
     model, choice = stored.model, spec.stated.model
     model.use_encoder(choice.backbone)
     if stored.provenance:
-        check_outputs(spec.outputs, stored.provenance.files)
         dataset = reload(stored.provenance, model.spec.layout, spec.data, source)
     else:
+        if stored.recipe and not (source or spec.data.names_data or spec.data.test_data):
+            raise InputError(
+                f"{SavingSpec.private_beside(name)} says which rows {name} was trained on, and it is missing "
+                "or belongs to another model. Put it back, or pass rows that the model has not seen as --data."
+            )
         dataset = _data_for_release(name, model.spec.layout, spec.data, source)
         if stored.privacy.unit == "user" and dataset.test.users is None:
             notices.warn("users-not-named")
@@ -76,7 +78,7 @@ def _stored_subject(name: str, stored: Stored, spec: OpeningSpec, source: Source
     if is_stated and (choice.mean or [], choice.std or []) != (model.spec.mean, model.spec.std):
         notices.warn("preprocessing-unused")
     if model.spec.personal:
-        model.heads = PersonalHeads.load(spec.heads or SavingSpec.heads_beside(name), model.digest())
+        model.load_heads(spec.heads or SavingSpec.heads_beside(name))
     return Subject(name, model, dataset, stored.privacy, spec.stated, stored.recipe, stored.public_weights)
 
 

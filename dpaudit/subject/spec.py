@@ -13,7 +13,6 @@ class OpeningSpec:
     data: DataSpec
     stated: TrainingSpec
     heads: str | None = None
-    outputs: tuple[str, ...] = ()  # The files that will be written, none of which may be the model's data.
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ class Subject:
 
     def _recorded_mechanism(self, recipe: Recipe) -> Mechanism:
         kind = mechanism_behind(recipe, self.model.spec)
-        steps = self.privacy.steps or recipe.steps  # Earlier training on the same rows counts too.
+        # Earlier training on the same rows counts too, unless models like this one begin where that ended.
+        steps = recipe.steps if self.public_weights else self.privacy.steps or recipe.steps
         return kind(recipe.replace(steps=steps), kind.count_units(self.dataset.train))
 
     def _guessed_mechanism(self) -> Mechanism:

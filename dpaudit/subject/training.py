@@ -1,6 +1,9 @@
 """Training a new subject, and writing its files."""
 
+import os
 from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -8,36 +11,39 @@ from torch import nn
 from dpaudit import notices
 from dpaudit.data.dataset import Source
 from dpaudit.data.provenance import Provenance
-from dpaudit.data.slips import warn_of_rare_classes
 from dpaudit.data.spec import DataSpec
-from dpaudit.notices.caveats import SCALING_CAVEATS
 from dpaudit.privacy.risk import risk_of
 from dpaudit.subject.subject import Subject
-from dpaudit.training.checkpoint import Stored, save_checkpoint, save_release
+from dpaudit.training.checkpoint import Stored, save_checkpoint
 from dpaudit.training.fit import Fitted, fit
-from dpaudit.training.plan import plan_fit
-from dpaudit.training.resume import resume_path, saved_model
+from dpaudit.training.plan import FitSpec, plan_fit
+from dpaudit.training.resume import resume_path, with_look_key
 from dpaudit.training.spec import SavingSpec, TrainingSpec
 from dpaudit.training.start import Start, starting_point
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A subject that was trained just now."""
+    """A subject that was trained just now. `stored` is what its files hold."""
 
     subject: Subject
     fitted: Fitted
+    stored: Stored | None = None
 
 
-def train_from(start: Start, asked: TrainingSpec, saving: SavingSpec | None = None) -> Trained:
-    """Train the start's model, perhaps in place. `saving` only lets the run be resumed."""
-    spec = plan_fit(start, asked, saved_model(saving))
+def train_from(
+    start: Start, asked: TrainingSpec, saving: SavingSpec | None = None, plan: FitSpec | None = None
+) -> Trained:
+    """Train the start's model, perhaps in place, by `plan` if one is made. `saving` only lets the run be resumed."""
+    spec = plan or plan_fit(start, asked)
     privacy = spec.privacy()  # Before the work, so that a run whose ε cannot be given is never made.
     fitted = fit(spec, saving=saving)
     if fitted.was_seeded:
         privacy = privacy.limited_by(notices.caveat("seeded"))
-    name = "trained for this report"
-    return Trained(Subject(name, spec.model, start.dataset, privacy, asked, fitted.recipe, spec.public_weights), fitted)
+    name, stated = "trained for this report", replace(asked, look_key=None)
+    return Trained(
+        Subject(name, spec.model, start.dataset, privacy, stated, fitted.recipe, spec.public_weights), fitted
+    )
 
 
 def train_subject(
@@ -48,37 +54,51 @@ def train_subject(
     net: nn.Module | None = None,
     accountant: Any = None,
 ) -> Trained:
-    """Train a model, and write the files that `saving` names."""
+    """Train a model, and write the checkpoint that `saving` names. A release waits for the gate."""
+    asked = with_look_key(asked, saving)
     return train_and_save(starting_point(source, data, asked, net, accountant), data, asked, saving)
 
 
-def train_and_save(start: Start, data: DataSpec, asked: TrainingSpec, saving: SavingSpec) -> Trained:
+def train_and_save(
+    start: Start, data: DataSpec, asked: TrainingSpec, saving: SavingSpec, plan: FitSpec | None = None
+) -> Trained:
     """The same, from a start that is ready."""
-    if asked.is_private and any(each.code == "classes-from-data" for each in start.dataset.caveats):
-        warn_of_rare_classes(start.dataset)
-    trained = train_from(start, asked, saving)
+    trained = train_from(start, asked, saving, plan)
     subject = trained.subject
     subject.warn_if_random()
     if (saving.out or saving.release) and subject.privacy.history:
         subject.privacy = subject.privacy.replace(
             mu=max(risk_of(each, ()).mu or 0 for each in subject.privacy.borne_ledgers())
         )
-    stored = Stored(subject.model, subject.privacy, earlier=start.inherited.stages)
     provenance = Provenance.of(start.dataset, data)
-    whole = replace(stored, recipe=subject.recipe, provenance=provenance, public_weights=subject.public_weights)
-    subject.model.stages = tuple(whole.stages())
+    stored = Stored(
+        subject.model, subject.privacy, subject.recipe, provenance, start.inherited.stages, subject.public_weights
+    )
+    subject.model.stages = tuple(stored.stages())
     if saving.out:
+        if saving.keeps_previous:
+            _keep_previous(Path(saving.out))
         if saving.heads and subject.model.heads:
-            subject.model.heads.save(saving.heads, subject.model.digest())
-        save_checkpoint(saving.out, whole)
+            subject.model.heads.save(saving.heads, subject.model.heads_digest())
+        save_checkpoint(saving.out, stored)
         resume_path(saving.out).unlink(missing_ok=True)
         subject.name = saving.out
-    if saving.release:
-        save_release(saving.release, stored)
-        if not asked.is_private:
-            notices.warn("release-not-private", file=saving.release)
-        elif asked.seed is not None:
-            notices.warn("release-seeded", file=saving.release)
-        if any(each.code in SCALING_CAVEATS for each in subject.privacy.notices):
-            notices.warn("release-data-scaled", file=saving.release)
-    return trained
+    return replace(trained, stored=stored)
+
+
+def _keep_previous(checkpoint: Path) -> None:
+    """Its ε is spent, so it cannot simply be trained again. Still older models get numbers."""
+    if not checkpoint.is_file():
+        return
+    previous = Path(SavingSpec.previous_of(checkpoint))
+    if previous.exists():
+        numbered = (previous.with_stem(f"{previous.stem}-{number}") for number in count(1))
+        _move(previous, next(path for path in numbered if not path.exists()))
+    _move(checkpoint, previous)
+    notices.warn("model-kept", file=checkpoint, previous=previous)
+
+
+def _move(checkpoint: Path, target: Path) -> None:
+    for named in (str, SavingSpec.private_beside, SavingSpec.heads_beside):
+        if os.path.exists(named(checkpoint)):
+            os.replace(named(checkpoint), named(target))

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,9 @@ from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.mechanisms import MECHANISMS
 from dpaudit.training.spec import ModelChoice, TrainingSpec
+
+# How large a prepared input may be: in standard deviations, and in units that only the user knows.
+_LARGEST_DEVIATION, _LARGEST_INPUT = 100.0, 1e12
 
 
 def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = None) -> Classifier:
@@ -64,47 +68,59 @@ def _as_stored(net: nn.Module, dataset: Dataset, asked: TrainingSpec, arch: str)
         raise InputError("The network takes ids, but the data holds fractions. Give it whole numbers.")
     if any(asked.model.mean or ()) or any(each != 1 for each in asked.model.std or ()):
         raise InputError("The network takes ids or several inputs, which go in unscaled. Leave out --mean and --std.")
-    is_measured = any(each.code == "scale-from-data" for each in dataset.caveats)
-    layout = layout.replace(center=[], scale=[], bounds=None if is_measured else layout.bounds)
-    spec = ModelSpec(arch=arch, layout=layout, raw_columns=True).with_known(initialisation=asked.model.initialisation)
-    return MECHANISMS[asked.mechanism].adapt_model(spec, asked)
+    layout = layout.replace(center=[], scale=[], bounds=None if _has_measured_scale(dataset) else layout.bounds)
+    spec = ModelSpec(arch=arch, layout=layout, raw_columns=True, input_limit=_LARGEST_INPUT)
+    return MECHANISMS[asked.mechanism].adapt_model(spec.with_known(initialisation=asked.model.initialisation), asked)
+
+
+def _has_measured_scale(dataset: Dataset) -> bool:
+    return any(each.code == "scale-from-data" for each in dataset.caveats)
 
 
 def _described(dataset: Dataset, asked: TrainingSpec, arch: str) -> ModelSpec:
-    choice, mechanism = asked.model, MECHANISMS[asked.mechanism]
+    choice, mechanism, layout = asked.model, MECHANISMS[asked.mechanism], dataset.layout
     is_pending = _learns_preprocessing(dataset, asked, is_builtin=arch in ARCHITECTURES)
     needs_hidden_layer = mechanism.has_heads or choice.width or asked.recipe.freeze
-    if is_pending and dataset.layout.features and arch in ARCHITECTURES and not choice.arch and not needs_hidden_layer:
+    if (
+        is_pending
+        and layout.features
+        and arch in ARCHITECTURES
+        and not (choice.arch or needs_hidden_layer or choice.is_normalised)
+    ):
         arch = "linear"  # Knots give it curves, and it has the fewest weights for the noise to disturb.
-    if is_pending:
+    if _has_measured_scale(dataset) and (is_pending or choice.is_normalised):
         # Nothing that was read without noise may choose the normalisation, or reach a network while it is probed.
-        unscaled = dataset.layout.replace(center=[], scale=[])
-        spec = _model_spec(unscaled.replace(bounds=None), choice, arch)
-        spec = spec.replace(layout=unscaled, preprocessing="pending")
+        unscaled = _unscaled(layout, is_pending)
+        spec = _model_spec(unscaled.replace(bounds=None), choice, arch).replace(layout=unscaled)
     else:
-        spec = _model_spec(dataset.layout, choice, arch)
-    if dataset.layout.text:
+        spec = _model_spec(layout, choice, arch)
+    if is_pending:
+        spec = spec.replace(preprocessing="pending")
+    if layout.text:
         if choice.tune == "all":
             raise InputError("A text encoder stays frozen, so only its head trains. Leave out --tune all.")
         spec = spec.replace(text_encoder=fetch_encoder(choice.backbone or DEFAULT_ENCODER))
+    is_scaled_here = bool(layout.features or layout.center) and not choice.is_normalised
+    if not spec.has_knots and dataset.train.x.dtype != np.uint8 and not layout.text:
+        spec = spec.replace(input_limit=_LARGEST_DEVIATION if is_scaled_here else _LARGEST_INPUT)
     return mechanism.adapt_model(spec, asked)
 
 
+def _unscaled(layout: Layout, is_pending: bool) -> Layout:
+    """Images that lie within 0 to 1 are refused if a few do not, so those bounds show nothing of any one image."""
+    is_fact_of_the_file = kind_of(layout).is_picture and layout.bounds == (0, 1) and not is_pending
+    return layout.replace(center=[], scale=[]).with_known(has_measured_bounds=not is_fact_of_the_file or None)
+
+
 def _learns_preprocessing(dataset: Dataset, asked: TrainingSpec, is_builtin: bool) -> bool:
-    if not asked.learns_preprocessing:
+    """Whether some of the encoding is still to be learnt."""
+    if not (asked.learns_preprocessing or asked.encodes_as_if_private):
         return False
     features = dataset.layout.features
     if not features:
-        return any(each.code == "scale-from-data" for each in dataset.caveats) and not asked.model.is_normalised
-    if asked.model.is_normalised:
-        obstacle = "--mean and --std, which are for columns whose number the data decides"
-    elif not is_builtin and any(each.categories is not None and not each.declared for each in features):
-        obstacle = "a network of your own, whose width depends on the category lists, unless `categories` declares them"
-    else:
-        return is_builtin or any(each.categories is None for each in features)
-    if asked.preprocessing:
-        raise InputError(f"--preprocessing private cannot go with {obstacle}.")
-    return False
+        return _has_measured_scale(dataset) and not asked.model.is_normalised
+    has_knots = is_builtin and not asked.model.is_normalised
+    return has_knots or any(each.categories is None for each in features)
 
 
 def _model_spec(layout: Layout, choice: ModelChoice, arch: str) -> ModelSpec:

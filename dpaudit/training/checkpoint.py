@@ -1,20 +1,17 @@
-"""dpaudit's two model files.
+"""dpaudit's model files. Neither holds anything about the rows that ε does not cover.
 
-A checkpoint is a dict that `torch.load(weights_only=True)` opens: `dpaudit` (a JSON header), `state_dict` and
-`train_hashes`, plus `owned_hashes` with users, and `earlier_hashes` and `start` after fine-tuning. It can tell
-whether a record was trained on, so it is as private as the data.
+A checkpoint is a dict that `torch.load(weights_only=True)` opens: `dpaudit` (a JSON header) and `state_dict`. What
+audits need to know of the rows is in a private file beside it. Up to format 3, the checkpoint held that too.
 
-A release is a safetensors file whose header holds only the architecture, the
-preprocessing, and the privacy of this and any earlier training.
+A release is a safetensors file whose header leaves out the recipe, and the path of the user's own network.
 """
 
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -28,15 +25,19 @@ from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 from dpaudit.models.factory import call_factory, is_factory
 from dpaudit.models.model_files import ModelFile, load_weights, open_model_file
 from dpaudit.privacy.statement import Privacy
+from dpaudit.training import checksums
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.header import FORMAT_VERSION, EarlierStage, Header, Origin, read_header, software
+from dpaudit.training.private_file import PrivateFacts, PrivateHeader, open_private, save_private
 from dpaudit.training.recipe import Recipe
 from dpaudit.training.stages import Stage, with_earlier_stages
+
+_START = "start."  # Before the name of each weight that the run began from.
 
 
 @dataclass(frozen=True)
 class Stored:
-    """What a checkpoint holds. A release has no recipe, provenance or public weights."""
+    """A model with its history. A release has no recipe. Without a private file, it has no provenance or start."""
 
     model: Classifier
     privacy: Privacy
@@ -44,12 +45,14 @@ class Stored:
     provenance: Provenance | None = None
     earlier: tuple[Stage, ...] = ()
     public_weights: Mapping[str, Tensor] | None = None  # The pre-trained weights that the run began from.
+    format_version: int = FORMAT_VERSION
 
     def stages(self) -> list[Stage]:
         """Every training that these weights have been through."""
-        privacy, source = self.privacy, self.provenance
+        privacy, source = with_format_caveat(self.privacy, self.format_version), self.provenance
+        last = privacy.stages[-1] if privacy.stages else None
         own = Stage(
-            ledger=privacy.stages[-1].ledger if privacy.stages else privacy.ledger if privacy.history else None,
+            ledger=last.ledger if last else privacy.ledger if privacy.history else None,
             hashes=source.train_hashes if source else None,
             duplicate_rate=source.duplicate_rate if source else 0.0,
             unit=privacy.unit,
@@ -57,73 +60,94 @@ class Stored:
             user_column=privacy.user_column,
             owned_hashes=source.owned_hashes if source else None,
             composes=privacy.epsilon is None or privacy.history is not None,
+            saw_other_people=self.format_version > 3 and last is not None and last.ledger == last.borne_ledger,
         )
         return [*self.earlier, own]
 
 
-def _weights(model: Classifier) -> dict[str, Tensor]:
-    state = model.net.state_dict()
-    return {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in state.items()}
+def with_format_caveat(privacy: Privacy, format_version: int) -> Privacy:
+    """The privacy record, with what a file of this format took from the rows without saying so."""
+    return privacy if format_version > 3 else privacy.limited_by(notices.caveat("early-format"))
 
 
-def _described(stage: Stage) -> EarlierStage:
-    return EarlierStage(
-        ledger=stage.ledger,
-        duplicate_rate=stage.duplicate_rate,
-        unit=stage.unit,
-        caveats=stage.caveats,
-        user_column=stage.user_column,
-    )
+def _on_host(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
+
+
+def _public_header(stored: Stored) -> Header:
+    spec = stored.model.spec
+    earlier = [
+        EarlierStage(
+            ledger=stage.ledger,
+            unit=stage.unit,
+            caveats=stage.caveats,
+            user_column=stage.user_column,
+            saw_other_people=stage.saw_other_people,
+        )
+        for stage in stored.earlier
+    ]
+    return Header(
+        format_version=FORMAT_VERSION,
+        model=spec.replace(layout=kind_of(spec.layout).for_release(spec.layout)),
+        privacy=stored.privacy,
+        software=software(),
+        earlier=earlier,
+    ).with_known(recipe=stored.recipe)
 
 
 def save_checkpoint(path: str | Path, stored: Stored) -> None:
-    """Write everything, for the owner's eyes only."""
-    header = Header(
-        format_version=FORMAT_VERSION,
-        model=stored.model.spec,
-        privacy=stored.privacy,
-        software=software(),
-        recipe=stored.recipe,
-        earlier=[_described(stage) for stage in stored.earlier],
-    )
-    content: dict[str, object] = {"state_dict": _weights(stored.model)}
+    """Write the checkpoint and its private file."""
+    weights = _on_host(stored.model.net.state_dict())
+    header = checksums.sealed(_public_header(stored).to_dict(), weights)
+    buffer = io.BytesIO()
+    torch.save({"dpaudit": checksums.as_text(header), "state_dict": weights}, buffer)
+    write_atomically(path, buffer.getvalue(), private=True)
+    if Path(path).is_file():  # Nothing belongs beside a device or a pipe.
+        save_private(path, _private_facts(stored, header["checksum"], Path(path).absolute().parent))
+
+
+def _private_facts(stored: Stored, checksum: str, folder: Path) -> PrivateFacts:
+    rates = [stage.duplicate_rate for stage in stored.earlier]
+    header = PrivateHeader(model_checksum=checksum, layout=stored.model.spec.layout, duplicate_rates=rates)
+    hashes = {f"earlier_hashes.{position}": stage.hashes for position, stage in enumerate(stored.earlier)}
     if source := stored.provenance:
         origin = Origin(
             options=source.spec,
             fingerprint=source.fingerprint,
             duplicate_rate=source.duplicate_rate,
             group_digests=source.group_digests,
-            folder=str(Path(path).absolute().parent),
+            folder=str(folder),
         )
         header = header.replace(origin=origin)
-        content["train_hashes"] = torch.tensor(source.train_hashes)
-        if source.owned_hashes is not None:
-            content["owned_hashes"] = torch.tensor(source.owned_hashes)
-    if stored.earlier:
-        content["earlier_hashes"] = [_as_tensor(stage.hashes) for stage in stored.earlier]
-    if stored.public_weights is not None:
-        content["start"] = {key: value.cpu() for key, value in stored.public_weights.items()}
-    buffer = io.BytesIO()
-    torch.save({"dpaudit": header.model_dump_json(), **content}, buffer)
-    write_atomically(path, buffer.getvalue(), private=True)
+        hashes |= {"train_hashes": source.train_hashes, "owned_hashes": source.owned_hashes}
+    tensors = {name: torch.tensor(values) for name, values in hashes.items() if values is not None}
+    start = {_START + name: value for name, value in _on_host(stored.public_weights or {}).items()}
+    return PrivateFacts(header, tensors | start)
 
 
-def _as_tensor(hashes: np.ndarray | None) -> Tensor | None:
-    return None if hashes is None else torch.tensor(hashes)
+def release_of(stored: Stored) -> bytes:
+    """The contents of the model's release."""
+    return _as_release(_public_header(stored), stored.model.net.state_dict())
 
 
-def save_release(path: str | Path, stored: Stored) -> None:
-    """Write what is fit to share."""
-    spec = stored.model.spec
-    if is_factory(spec.arch):
-        spec = spec.replace(arch="custom")  # It may hold a path.
-    spec = spec.replace(layout=kind_of(spec.layout).for_release(spec.layout))
-    earlier = [_described(stage).replace(duplicate_rate=0.0) for stage in stored.earlier]
-    header = Header(
-        format_version=FORMAT_VERSION, model=spec, privacy=stored.privacy, software=software(), earlier=earlier
+def release_from(path: str) -> tuple[bytes, Header]:
+    """The same for the model file at `path`, with the header that it holds. None of the model's code runs."""
+    file = _open_ours(path)
+    header, _ = _opened(file, path)
+    spec = header.model
+    header = header.replace(
+        format_version=FORMAT_VERSION,
+        model=spec.replace(layout=kind_of(spec.layout).for_release(spec.layout)),
+        privacy=with_format_caveat(header.privacy, header.format_version),
+        earlier=[stage.replace(duplicate_rate=0.0) for stage in header.earlier],
     )
-    text = header.model_dump_json(exclude=None if earlier else {"earlier"})
-    write_atomically(path, safetensors.torch.save(_weights(stored.model), {"dpaudit": text}))
+    return _as_release(header, file.weights), header
+
+
+def _as_release(header: Header, weights: Mapping[str, Tensor]) -> bytes:
+    spec = header.model.replace(arch="custom") if is_factory(header.model.arch) else header.model  # It may hold a path.
+    header = header.replace(model=spec).with_optional(recipe=None, origin=None, checksum=None)
+    return checksums.as_safetensors("dpaudit", header.to_dict(), _on_host(weights))
 
 
 def is_ours(file: ModelFile) -> bool:
@@ -131,16 +155,42 @@ def is_ours(file: ModelFile) -> bool:
     return "dpaudit" in file.extras
 
 
+def _opened(file: ModelFile, path: str) -> tuple[Header, PrivateFacts | None]:
+    """The header, checked and corrected, and the private facts if they are at hand."""
+    header = read_header(file.extras["dpaudit"], path)
+    if header.checksum or header.format_version > 3:
+        checksums.verify(file.extras["dpaudit"], file.weights, path)
+        return header, open_private(path, str(header.checksum)) if header.recipe else None
+    facts = _facts_within(header, file)
+    return header.replace(privacy=_corrected(header, _earlier(header, facts), path)), facts
+
+
+def _facts_within(header: Header, file: ModelFile) -> PrivateFacts | None:
+    """Those of a checkpoint up to format 3."""
+    if header.origin is None:
+        return None
+    extras = file.extras
+    tensors = {name: extras.get(name) for name in ("train_hashes", "owned_hashes")}
+    tensors |= {f"earlier_hashes.{position}": each for position, each in enumerate(extras.get("earlier_hashes", ()))}
+    tensors |= {_START + name: value for name, value in extras.get("start", {}).items()}
+    origin = header.origin.replace(options=header.origin.options.replace(by_position=True))
+    rates = [stage.duplicate_rate for stage in header.earlier]
+    private = PrivateHeader(layout=header.model.layout, origin=origin, duplicate_rates=rates)
+    return PrivateFacts(private, {name: each for name, each in tensors.items() if isinstance(each, Tensor)})
+
+
 def restore(file: ModelFile, path: str, arch: str | None, trust: bool) -> Stored:
     """The model in a checkpoint or release. Code that the file names runs only if the caller allows it."""
-    header = read_header(file.extras["dpaudit"], path)
+    header, facts = _opened(file, path)
+    spec = header.model.replace(layout=facts.header.layout) if facts else header.model
     with torch_seeded(0):
-        model = _rebuilt(header.model, path, arch, trust)
+        model = _rebuilt(spec, path, arch, trust)
     load_weights(model.net, file.weights, path)
-    provenance = _provenance(header.origin, file, path) if header.origin else None
-    earlier = _earlier(header, file)
-    privacy = _corrected(header, earlier, path)
-    stored = Stored(model.eval(), privacy, header.recipe, provenance, tuple(earlier), file.extras.get("start"))
+    tensors = facts.tensors if facts else {}
+    start = {name.removeprefix(_START): value for name, value in tensors.items() if name.startswith(_START)}
+    earlier = tuple(_earlier(header, facts))
+    stored = Stored(model.eval(), header.privacy, header.recipe, _provenance(facts, path), earlier, start or None)
+    stored = replace(stored, format_version=header.format_version)
     model.stages = tuple(stored.stages())
     return stored
 
@@ -159,17 +209,31 @@ def open_stored(path: str, arch: str | None, trust: bool) -> Stored:
 
 def open_header(path: str) -> Header:
     """Its header alone, for which no network is built."""
-    file = _open_ours(path)
-    header = read_header(file.extras["dpaudit"], path)
-    return header.replace(privacy=_corrected(header, _earlier(header, file), path))
+    return _opened(_open_ours(path), path)[0]
 
 
-def _earlier(header: Header, file: ModelFile) -> list[Stage]:
-    all_hashes = file.extras.get("earlier_hashes") or [None] * len(header.earlier)
-    return [
-        Stage(hashes=None if hashes is None else hashes.numpy(), **stage.fields())
-        for stage, hashes in zip(header.earlier, all_hashes, strict=True)
-    ]
+def data_files_of(path: str) -> list[str]:
+    """The files that the checkpoint at `path` was trained and tested on, as far as it can tell."""
+    try:
+        with notices.ignored():
+            provenance = _provenance(_opened(_open_ours(path), path)[1], path)
+    except InputError:  # Whoever opens it to use it will say what is wrong.
+        return []
+    return provenance.files if provenance else []
+
+
+def _array(facts: PrivateFacts | None, name: str) -> np.ndarray | None:
+    tensor = facts.tensors.get(name) if facts else None
+    return None if tensor is None else tensor.numpy()
+
+
+def _earlier(header: Header, facts: PrivateFacts | None) -> list[Stage]:
+    stages = []
+    for position, stage in enumerate(header.earlier):
+        rate = facts.header.duplicate_rates[position] if facts else 0.0
+        hashes = _array(facts, f"earlier_hashes.{position}")
+        stages.append(Stage(hashes=hashes, **stage.replace(duplicate_rate=rate).fields()))
+    return stages
 
 
 def _corrected(header: Header, earlier: list[Stage], path: str) -> Privacy:
@@ -203,17 +267,15 @@ def _rebuilt(spec: ModelSpec, path: str, arch: str | None, trust: bool) -> Class
     return build_classifier(spec.replace(arch=arch), fold_batch_norm(net) if spec.folded else net)
 
 
-def _provenance(origin: Origin, file: ModelFile, path: str) -> Provenance:
-    hashes = file.extras.get("train_hashes")
-    if not isinstance(hashes, Tensor) or hashes.dtype != torch.int64 or hashes.ndim != 1:
+def _provenance(facts: PrivateFacts | None, path: str) -> Provenance | None:
+    origin = facts.header.origin if facts else None
+    if origin is None:
+        return None
+    hashes = _array(facts, "train_hashes")
+    if hashes is None or hashes.dtype != np.int64 or hashes.ndim != 1:
         raise InputError(f"{path} is damaged: its record of training rows is missing. Train it again.")
-    owned = file.extras.get("owned_hashes")
+    owned = _array(facts, "owned_hashes")
     provenance = Provenance(
-        origin.options,
-        origin.fingerprint,
-        hashes.numpy(),
-        origin.duplicate_rate,
-        origin.group_digests,
-        owned.numpy() if isinstance(owned, Tensor) else None,
+        origin.options, origin.fingerprint, hashes, origin.duplicate_rate, origin.group_digests, owned
     )
     return provenance.moved(origin.folder, Path(path).absolute().parent)

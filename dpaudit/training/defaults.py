@@ -1,4 +1,4 @@
-"""The values that a run takes where the user gave none. None of them depends on the records."""
+"""The values that a run takes where the user gave none. They see the number of units only as it may be released."""
 
 import math
 from typing import NamedTuple
@@ -61,11 +61,16 @@ def _usual(model: ModelSpec) -> _Usual:
         return _TEXT if model.centring else _HEAD
     if model.head_only:
         return _CENTRED_HEAD if model.centring else _HEAD
-    if model.arch == "linear" and model.preprocessing and model.layout.features:
+    if model.arch == "linear" and model.has_knots:
         return _KNOTS
     if model.centring and model.arch in _CENTRED:
         return _CENTRED[model.arch]
     return _BY_ARCHITECTURE.get(model.arch, _BY_ARCHITECTURE["mlp"])
+
+
+def keeps_confidence(asked_clip: float | None, model: ModelSpec) -> bool:
+    """Whether the recipe leaves a model no surer than it should be."""
+    return _usual(model) is _KNOTS and clip_for(asked_clip, model) >= _KNOTS.clip
 
 
 def clip_for(asked: float | None, model: ModelSpec) -> float:
@@ -107,6 +112,14 @@ def complete_recipe(asked: RecipeChoice, model: ModelSpec, units: int, unit: str
         clipping=asked.clipping,
     )
     return _with_remedies(recipe, asked, model)
+
+
+def rough_schedule(asked: RecipeChoice, units: int, has_columns: bool) -> tuple[float, int]:
+    """About the sample rate and the steps that a run will have, before its model is known."""
+    usual = _KNOTS if has_columns else _BY_ARCHITECTURE["mlp"]
+    with notices.ignored():
+        batch_size = batch_size_for(asked.batch_size, usual.batch_size, units, "record")
+    return batch_size / units, _steps(asked, usual, units, batch_size)
 
 
 def _average(asked: RecipeChoice, usual: _Usual) -> float:

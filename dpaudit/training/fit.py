@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpaudit.data.survey import unit_weights
 from dpaudit.errors import InputError
+from dpaudit.privacy.looks import Look
 from dpaudit.privacy.randomness import Randomness
-from dpaudit.training.balance import balance_classes
+from dpaudit.training.balance import BALANCE, CLIPPED, HONEST, balancing_shift, count_classes
+from dpaudit.training.calibration import LEVEL, calibrate_model
 from dpaudit.training.devices import torch_seeded
+from dpaudit.training.inputs import Inputs
 from dpaudit.training.loop import Loop, inputs_for
 from dpaudit.training.own_code import train_by_function
 from dpaudit.training.plan import FitSpec
@@ -57,8 +61,21 @@ def fit(
         seconds = loop.run(title, [observer for observer in (saver, watch) if observer])
         fitted = Fitted(spec.recipe, seconds, loop.engine_name, was_seeded=bool(saver and saver.seeded))
     spec.mechanism.finish(inputs)
-    if spec.recipe.balance:
-        randomness = Randomness(spec.seed, spec.inherited.steps, purpose="balance")
-        by_user, is_clipped = spec.mechanism.unit == "user", spec.mechanism.noise is not None
-        balance_classes(inputs, spec.preprocessing, randomness, by_user, is_clipped)
+    if spec.recipe.balance or spec.pays_for(LEVEL):
+        _adjust_outputs(spec, inputs)
     return fitted
+
+
+def _adjust_outputs(spec: FitSpec, inputs: Inputs) -> None:
+    """Calibrate and balance the trained model. The noise is read from the ledger; without entries there is none."""
+    randomness = Randomness(spec.noise_seed(), purpose="outputs")
+    looks = {entry.name: Look(entry.noise_multiplier, randomness) for entry in spec.preprocessing}
+    labels, weights, logits = inputs.rows.y, unit_weights(inputs.rows), inputs.logits()
+    if LEVEL in looks:
+        logits = calibrate_model(spec.model, logits, labels, weights, looks)
+    if spec.recipe.balance:
+        counts = spec.class_counts
+        counts = count_classes(labels, weights, logits.shape[1], None) if counts is None else counts
+        usual = HONEST if LEVEL in looks else CLIPPED if spec.mechanism.noise else (HONEST[0], CLIPPED[1])
+        shift = balancing_shift(logits, labels, weights, counts, looks.get(BALANCE, Look()), usual)
+        spec.model.set_shift(shift.tolist())

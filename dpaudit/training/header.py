@@ -18,7 +18,7 @@ from dpaudit.record import Record
 from dpaudit.training.recipe import Recipe
 from dpaudit.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Origin(Record):
@@ -32,17 +32,18 @@ class Origin(Record):
 
 
 class EarlierStage(Record):
-    """A `Stage` without its row hashes, which are stored beside the weights."""
+    """A `Stage` without its row hashes, which are private."""
 
     ledger: Ledger | None
-    duplicate_rate: float = Field(ge=0, le=1)
+    duplicate_rate: float = Field(default=0.0, ge=0, le=1)  # Up to format 3. Now it is in the private file.
     unit: str
     caveats: tuple[Notice, ...]
     user_column: str | None = None
+    saw_other_people: bool = False
 
 
 class Header(Record):
-    """A release has no `recipe` or `origin`."""
+    """A release has no `recipe`. Checkpoints up to format 3 have an `origin`, and later files a `checksum`."""
 
     format_version: int
     model: ModelSpec
@@ -51,6 +52,7 @@ class Header(Record):
     recipe: Recipe | None = None
     origin: Origin | None = None
     earlier: list[EarlierStage] = Field(default_factory=list)
+    checksum: str | None = None
 
 
 def software() -> dict[str, str]:

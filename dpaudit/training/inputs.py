@@ -14,6 +14,7 @@ from dpaudit.models.knots import KnotEncoder
 from dpaudit.models.preprocessing import TableEncoder
 from dpaudit.models.text import TextAndColumns
 from dpaudit.training.augmentation import random_views
+from dpaudit.training.engines.choice import choose_chunk
 
 _MOST_ENCODED = 2**24  # Values. A table with more is encoded batch by batch.
 
@@ -92,6 +93,14 @@ class Inputs:
                     update(start + len(indices), "")
             self.rows.features[key] = features
         return self.rows.features[key]
+
+    @torch.no_grad()
+    def logits(self) -> np.ndarray:
+        """The model's logits for every row. Any that is not finite becomes so, since one would spoil a sum."""
+        network = self.model.trainable().eval()
+        chunks = split_evenly(np.arange(len(self)), choose_chunk(network, self.sample()[0]))
+        logits = torch.cat([network(self.get(rows)[0]) for rows, _ in chunks])
+        return logits.float().nan_to_num().cpu().double().numpy()
 
     def warm(self) -> None:
         """Compute any costly features now, so that they are not timed as training."""

@@ -39,7 +39,7 @@ class Loop:
     def __init__(self, spec: FitSpec, inputs: Inputs) -> None:
         self.spec, self.mechanism, self.inputs = spec, spec.mechanism, inputs
         # A later stage must not repeat an earlier one's noise, even from the same seed.
-        self.randomness = Randomness(spec.seed, spec.inherited.steps)
+        self.randomness = Randomness(spec.noise_seed(), spec.inherited.steps)
         self.network = self.mechanism.network(inputs)
         if not trainable_parameters(self.network):
             raise InputError("The model has no trainable weights. Check --arch.")

@@ -3,26 +3,31 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from dpaudit import notices
-from dpaudit.data.dataset import Rows
+from dpaudit.data.dataset import Dataset, Rows
+from dpaudit.data.kinds import kind_of
+from dpaudit.data.survey import unit_weights
 from dpaudit.errors import InputError
-from dpaudit.models.classifier import Classifier, ModelSpec
+from dpaudit.models.classifier import Classifier
 from dpaudit.models.factory import load_object
 from dpaudit.notices import Notice
-from dpaudit.notices.caveats import SCALING_CAVEATS
-from dpaudit.privacy.gaussian import gaussian_mu
-from dpaudit.privacy.ledger import Ledger, spent_by, training_steps
+from dpaudit.privacy.ledger import Ledger, spent_by
+from dpaudit.privacy.looks import Allowance, Budget
+from dpaudit.privacy.randomness import keyed
 from dpaudit.privacy.statement import Privacy
-from dpaudit.training.balance import balance_ledger, pays_for_balance
+from dpaudit.training.balance import BALANCE, allow_balance, count_classes
+from dpaudit.training.budget import budget_of, budget_on_top, survey_for
 from dpaudit.training.building import untrained_copy
+from dpaudit.training.calibration import allow_calibration
 from dpaudit.training.centring import centre_exactly, centre_privately, wanted_centring
-from dpaudit.training.defaults import DEFAULT_EPSILON, delta_for
+from dpaudit.training.defaults import keeps_confidence
 from dpaudit.training.devices import find_device
-from dpaudit.training.encoding.learning import Budget, learn_privately, without_noise
+from dpaudit.training.encoding.learning import learn_privately, without_noise
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.losses import Loss, WeightedCrossEntropy, cross_entropy
 from dpaudit.training.mechanisms import MECHANISMS, Mechanism
@@ -32,6 +37,16 @@ from dpaudit.training.recipe import Recipe
 from dpaudit.training.spec import Compute, OwnCode, PrivacyTarget, TrainingSpec
 from dpaudit.training.stages import Inheritance, with_earlier_stages
 from dpaudit.training.start import Start
+
+Calibration = Literal["level", "level and confidence"]
+
+
+class Tasks(NamedTuple):
+    """What a private run does with noise beside its steps and any balancing."""
+
+    encodes: bool
+    centres: bool
+    calibration: Calibration | None
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,10 @@ class FitSpec:
     public_weights: Mapping[str, Tensor] | None = None  # The pre-trained weights that the model began with.
     caveats: tuple[Notice, ...] = ()  # Those of the data and the starting weights.
     user_column: str | None = None
-    preprocessing: Ledger = ()  # What this run spends beside its steps, on preprocessing and on balancing.
+    preprocessing: Ledger = ()  # What this run spends beside its steps: on the data's shape, its encoding and so on.
     code: OwnCode = field(default_factory=OwnCode)
+    class_counts: np.ndarray | None = None  # Noisy ones, if the ledger has paid for them.
+    look_key: int | None = field(default=None, repr=False)  # As in `TrainingSpec`.
 
     @property
     def recipe(self) -> Recipe:
@@ -59,6 +76,28 @@ class FitSpec:
     def spent_before(self) -> Ledger:
         """All that these rows have borne before the first step."""
         return (*self.inherited.spent, *self.preprocessing)
+
+    def pays_for(self, name: str) -> bool:
+        """Whether this run's ledger has an entry of this name."""
+        return any(entry.name == name for entry in self.preprocessing)
+
+    def keyed_seed(self, seed: int | None) -> int | None:
+        """The seed, keyed by the rows, the model and the recipe. Names are left out, so spelling changes nothing."""
+        if seed is None:
+            return None
+        rows, spec, noise = self.rows, self.model.spec, self.mechanism.noise
+        names: Any = {"label": True, "classes": True, "text": True, "decimal": True, "features": {"__all__": {"name"}}}
+        described = spec.model_dump_json(exclude={"layout": names, "arch": True, "text_encoder": True})
+        users = None if rows.users is None else rows.users.codes
+        recipe = self.recipe.model_dump_json(), self.mechanism.units, noise and noise.model_dump_json()
+        return keyed(seed, rows.x, rows.y, users, described, recipe)
+
+    def noise_seed(self) -> int | None:
+        """The seed of the steps. Two private runs share it only if they are the same run."""
+        if self.seed is None or self.mechanism.noise is None:
+            return self.seed
+        weights = [each.cpu().float().numpy() for each in self.model.net.state_dict().values()]
+        return keyed(self.keyed_seed(self.seed), *weights)
 
     def with_recipe(self, **changes: Any) -> "FitSpec":
         """A copy with these fields of the recipe changed."""
@@ -79,7 +118,7 @@ class FitSpec:
         mechanism, noise = self.mechanism, self.mechanism.noise
         if noise is None:
             return Privacy.none()
-        assert not self.recipe.balance or pays_for_balance(self.preprocessing)
+        assert not self.recipe.balance or self.pays_for(BALANCE)
         privacy = Privacy.from_ledger(
             (*self.spent_before, mechanism.entry()),
             noise.delta,
@@ -107,7 +146,7 @@ class FitSpec:
         Its preprocessing is learnt without noise too.
         Earlier private training on these rows counts among the steps. Without `lr`, a rate is searched for.
         """
-        steps = self.recipe.steps + training_steps(self.inherited.spent)
+        steps = self.recipe.steps + self.inherited.steps_on_these_rows
         if self.code.optimizer and lr is None:
             lr = own_learning_rate(self.code.optimizer)
         lr = lr or self.mechanism.plain_rate()
@@ -127,9 +166,22 @@ class FitSpec:
     def privately_prepared(self, mechanism: Mechanism, seed: int, epsilon: float) -> "FitSpec":
         """As `afresh`, with the preprocessing learnt again as a run of this ε learns it. It is for audits alone."""
         assert mechanism.noise is not None
-        budget = Budget(max(epsilon, 1e-6), mechanism.noise.delta, mechanism.replaces, mechanism.unit == "user")
+        budget = Budget(max(epsilon, 1e-6), mechanism.noise.delta, mechanism.replaces)
         spec = self.afresh(mechanism, seed)
-        return _prepared(spec, budget, spec._has_own_encoding, spec._has_own_centring)
+        tasks = Tasks(spec._has_own_encoding, spec._has_own_centring, self.calibration)
+        return prepared(spec, budget, seed, tasks)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What of its probabilities is corrected after a private run."""
+        spec, recipe, noise = self.model.spec, self.recipe, self.mechanism.noise
+        kind = kind_of(spec.layout)
+        is_plain = spec.arch in ("linear", "mlp") and not (spec.personal or spec.feature_norm)
+        aims_elsewhere = recipe.class_weight or recipe.loss or recipe.adversarial
+        if not is_plain or aims_elsewhere or kind.is_picture or kind.has_known_features:
+            return None
+        is_honest = recipe.clipping == "flat" and keeps_confidence(noise.clip if noise else None, spec)
+        return "level" if is_honest else "level and confidence"
 
     @property
     def _has_own_encoding(self) -> bool:
@@ -163,7 +215,9 @@ def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     model, rows = start.model, start.dataset.train
     if centring := wanted_centring(start, asked):
         model.set_centring(centring)
-    mechanism = with_own_code(MECHANISMS[asked.mechanism].scheduled(asked, model.spec, rows), asked.code)
+    mechanism = with_own_code(
+        MECHANISMS[asked.mechanism].scheduled(asked, model.spec, rows, _units(start.dataset, asked)), asked.code
+    )
     caveats = [*_data_caveats(start, asked), *start.inherited.caveats]
     comes_from_the_user = not model.spec.is_builtin and not start.inherited.stages
     if model.spec.backbone or model.spec.text_encoder or comes_from_the_user:
@@ -172,55 +226,96 @@ def schedule_fit(start: Start, asked: TrainingSpec) -> FitSpec:
     remembers = start.is_public and not model.spec.head_only
     public_weights = copy.deepcopy(model.net.state_dict()) if remembers else None
     spec = FitSpec(model, rows, mechanism, asked.compute, asked.seed, start.inherited, public_weights, tuple(caveats))
-    return replace(spec, user_column=start.dataset.user_column, code=asked.code)
+    return replace(
+        spec,
+        user_column=start.dataset.user_column,
+        code=asked.code,
+        preprocessing=start.dataset.ledger,
+        look_key=asked.look_key,
+    )
+
+
+def _units(dataset: Dataset, asked: TrainingSpec) -> int | None:
+    return asked.records or dataset.units
 
 
 def _data_caveats(start: Start, asked: TrainingSpec) -> list[Notice]:
-    """Those that private preprocessing does not remove."""
-    caveats = list(start.dataset.caveats)
-    if start.model.spec.raw_columns:  # Nothing is scaled.
+    """They follow from the options and the kind of data, and never from the rows."""
+    dataset, spec = start.dataset, start.model.spec
+    caveats = list(dataset.caveats)
+    if spec.preprocessing or spec.backbone or not spec.layout.center:  # The measured scale is not what it uses.
         caveats = [each for each in caveats if each.code != "scale-from-data"]
-    if not asked.learns_preprocessing:
-        return caveats
-    removed = {"classes-from-data", *(SCALING_CAVEATS if start.model.spec.preprocessing else ())}
-    return [notices.caveat("public-facts"), *(each for each in caveats if each.code not in removed)]
+    if asked.learns_preprocessing:
+        return [notices.caveat("public-facts"), *caveats]
+    return caveats if dataset.is_standard or asked.records else [notices.caveat("count-from-data"), *caveats]
 
 
-def _budget(spec: FitSpec, asked: TrainingSpec) -> Budget:
+def counted(start: Start, asked: TrainingSpec) -> Start:
+    """The start with a number of units that may be released. A data set that studies share has none yet."""
+    dataset, mechanism = start.dataset, MECHANISMS[asked.mechanism]
+    units = mechanism.count_units(dataset.train)
+    if asked.records and not units / 2 <= asked.records <= 2 * units:
+        notices.warn(
+            "records-far-off", declared=asked.records, units=units, unit="user" if dataset.train.users else "row"
+        )
+    if dataset.is_standard or _units(dataset, asked):
+        return start
+    survey = survey_for(asked, start.inherited.spent, kind_of(dataset.layout).has_columns)
+    if survey is None:
+        return start
+    survey.key_to(dataset.train.x, dataset.train.y)
+    survey.count(units, "user" if dataset.train.users else "row")
+    return replace(start, dataset=replace(dataset, units=survey.units, ledger=survey.ledger))
+
+
+def budget_for(spec: FitSpec, asked: TrainingSpec) -> Budget:
+    """What the looks of this plan take their shares of."""
     mechanism = spec.mechanism
-    delta = delta_for(asked.target.delta, mechanism.units)
-    epsilon = asked.target.epsilon or DEFAULT_EPSILON
-    if asked.target.sigma:  # It takes its usual part of what the training costs, on top.
-        epsilon = spent_by((mechanism.with_noise(asked.target, spec.model.spec, ()).entry(),), delta).epsilon
-    return Budget(max(epsilon, 1e-6), delta, mechanism.replaces, by_user=mechanism.unit == "user")
+    if asked.target.sigma is None:
+        return budget_of(asked, spec.inherited.spent, mechanism.units)
+    with notices.ignored():
+        noised = mechanism.with_noise(asked.target, spec.model.spec, ())
+    assert noised.noise is not None
+    return budget_on_top(asked, spent_by((noised.entry(),), noised.noise.delta).epsilon, mechanism.units)
 
 
-def _prepared(spec: FitSpec, budget: Budget, encodes: bool, centres: bool, saved: ModelSpec | None = None) -> FitSpec:
+def prepared(spec: FitSpec, budget: Budget, seed: int | None, tasks: Tasks) -> FitSpec:
     """The plan with its preprocessing learnt, and with every entry that is not a step."""
-    ledger: Ledger = ()
-    if encodes:
-        model, ledger = learn_privately(spec.model, spec.rows, budget, spec.seed, saved.layout if saved else None)
-        spec = replace(spec, model=model)
-    if centres:
-        ledger += centre_privately(spec.inputs(), budget, spec.seed, saved.centring if saved else None)
+    allowance = Allowance(budget, keyed(spec.keyed_seed(seed), budget.epsilon, budget.delta, len(spec.spent_before)))
+    rows, units = spec.rows, spec.mechanism.units
+    if tasks.encodes:
+        spec = replace(spec, model=learn_privately(spec.model, rows, units, allowance, spec.seed))
+    if tasks.centres:
+        centre_privately(spec.inputs(), units, allowance)
+    if (tasks.calibration or spec.recipe.balance) and spec.class_counts is None:
+        classes = len(spec.model.spec.layout.classes)
+        spec = replace(spec, class_counts=count_classes(rows.y, unit_weights(rows), classes, allowance))
+    if tasks.calibration:
+        assert spec.class_counts is not None
+        allow_calibration(allowance, spec.class_counts, needs_confidence=tasks.calibration != "level")
     if spec.recipe.balance:
-        ledger += balance_ledger(gaussian_mu(budget.epsilon, budget.delta))
-    return replace(spec, preprocessing=ledger)
+        allow_balance(allowance)
+    return replace(spec, preprocessing=(*spec.preprocessing, *allowance.ledger))
 
 
-def plan_fit(start: Start, asked: TrainingSpec, saved: ModelSpec | None = None) -> FitSpec:
+def plan_fit(start: Start, asked: TrainingSpec, class_counts: np.ndarray | None = None) -> FitSpec:
     """The plan that trains `start` as asked, with its preprocessing learnt, defaults filled in and noise calibrated.
 
-    The plan's model may be a new one. `saved` is the model of an interrupted run.
+    The plan's model may be a new one. `class_counts` are noisy ones that the start's ledger has paid for.
     """
-    spec = schedule_fit(start, asked)
+    spec = replace(schedule_fit(counted(start, asked), asked), class_counts=class_counts)
     encodes, centres = spec.model.spec.preprocessing == "pending", wanted_centring(start, asked) is not None
-    if not asked.is_private and centres:
-        centre_exactly(spec.inputs())
-    elif asked.is_private and (encodes or centres or spec.recipe.balance):
-        spec = _prepared(spec, _budget(spec, asked), encodes, centres, saved)
-    if asked.is_private:
-        return replace(spec, mechanism=spec.mechanism.with_noise(asked.target, spec.model.spec, spec.spent_before))
-    if asked.target != PrivacyTarget() or asked.recipe.clipping != "flat":
-        notices.warn("clipping-unused")
-    return spec
+    if not asked.is_private:
+        if encodes:
+            spec = replace(spec, model=untrained_copy(without_noise(spec.model, spec.rows), spec.seed))
+        if centres:
+            centre_exactly(spec.inputs())
+        if asked.target != PrivacyTarget() or asked.recipe.clipping != "flat":
+            notices.warn("clipping-unused")
+        return spec
+    calibration = spec.calibration if asked.learns_preprocessing else None
+    if calibration and not keeps_confidence(asked.target.clip, spec.model.spec):
+        calibration = "level and confidence"
+    if encodes or centres or calibration or spec.recipe.balance or spec.inherited.spent:
+        spec = prepared(spec, budget_for(spec, asked), asked.seed_for_looks, Tasks(encodes, centres, calibration))
+    return replace(spec, mechanism=spec.mechanism.with_noise(asked.target, spec.model.spec, spec.spent_before))

@@ -1,12 +1,15 @@
 """Saving a run in progress, and going on from there.
 
-The file holds the noised weights and optimizer state, and nothing of the random generators. Steps after the
-last save are lost unseen and taken again with fresh noise, so the total ε is that of an unbroken run.
+The file holds the noised weights and optimizer state, and nothing of the steps' random generators. Steps after the
+last save are lost unseen and taken again with fresh noise, so the total ε is that of an unbroken run. It does hold
+the key of the looks before training, so that on the same rows they give the same answers and cost nothing more.
 """
 
 import hashlib
 import io
+import secrets
 import time
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,12 +19,11 @@ import torch
 from dpaudit import notices
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
-from dpaudit.models.classifier import ModelSpec
 from dpaudit.models.model_files import open_model_file
 from dpaudit.privacy.ledger import history_of
 from dpaudit.training.loop import Loop
 from dpaudit.training.plan import FitSpec
-from dpaudit.training.spec import SavingSpec
+from dpaudit.training.spec import SavingSpec, TrainingSpec
 
 NOTICE = "PRIVATE: a run in progress, with a fingerprint of its data. Never share it, or resume it twice."
 
@@ -66,6 +68,7 @@ class Saver:
             "identity": self.identity,
             "attempt": self.attempt,
             "seeded": self.seeded,
+            "look_key": str(self.spec.look_key),
             "state_dict": self.spec.model.net.state_dict(),
             "trainer": loop.state(),
         }
@@ -110,14 +113,13 @@ def _privacy_options(spec: FitSpec) -> str:
     return pydantic_core.to_json(options).decode()
 
 
-def saved_model(saving: SavingSpec | None) -> ModelSpec | None:
-    """The model of the run to resume. Learning its preprocessing again would cost more, and not fit the weights."""
-    if saving is None or not saving.resume or saving.out is None or not resume_path(saving.out).exists():
-        return None
-    saved = open_model_file(str(resume_path(saving.out)), trust=False).extras
-    if saved.get("notice") != NOTICE:
-        return None  # Resuming will say so.
-    return ModelSpec.model_validate_json(saved["identity"]["model"])
+def with_look_key(asked: TrainingSpec, saving: SavingSpec) -> TrainingSpec:
+    """The spec with the key of the run to resume, or else with a new one."""
+    if saving.resume and saving.out and resume_path(saving.out).exists():
+        saved = open_model_file(str(resume_path(saving.out)), trust=False).extras
+        if str(saved.get("look_key")).isdigit():  # Otherwise resuming will say what is wrong.
+            return replace(asked, look_key=int(saved["look_key"]))
+    return replace(asked, look_key=secrets.randbits(256) if asked.seed is None else asked.seed_for_looks)
 
 
 def open_saver(loop: Loop, saving: SavingSpec) -> Saver | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from dpaudit.privacy.randomness import keyed
+
 
 @dataclass(frozen=True)
 class ModelChoice:
@@ -102,6 +104,15 @@ class TrainingSpec:
     compute: Compute = field(default_factory=Compute)
     seed: int | None = None
     code: OwnCode = field(default_factory=OwnCode)
+    records: int | None = None  # The declared number of training rows or users.
+    other_people: bool = False  # The earlier stages are declared to have seen none of these people.
+    encodes_as_if_private: bool = False  # Without privacy, it still takes a private run's encoding and architecture.
+    look_key: int | None = field(default=None, repr=False)  # Lets a resumed run get the same noisy answers again.
+
+    @property
+    def seed_for_looks(self) -> int | None:
+        """What keys the noise of the looks before training."""
+        return keyed(self.seed, "looks") if self.look_key is None else self.look_key
 
     @property
     def audit_seed(self) -> int:
@@ -110,10 +121,8 @@ class TrainingSpec:
 
     @property
     def learns_preprocessing(self) -> bool:
-        """A recipe that names its noise keeps its cost, unless it asks."""
-        if self.preprocessing is None:
-            return self.is_private and self.target.sigma is None
-        return self.is_private and self.preprocessing == "private"
+        """Whether all that the model takes from the rows is learnt with noise."""
+        return self.is_private and self.preprocessing != "data"
 
     def with_model(self, **changes: Any) -> "TrainingSpec":
         """A copy with these fields of the model choice changed."""
@@ -125,7 +134,7 @@ class TrainingSpec:
 
     def for_repeat(self, repeat: int) -> "TrainingSpec":
         """The spec of one of several independent runs."""
-        return self if self.seed is None else replace(self, seed=self.seed * 1000 + repeat)
+        return replace(self, seed=None if self.seed is None else self.seed * 1000 + repeat, look_key=None)
 
 
 @dataclass(frozen=True)
@@ -137,8 +146,19 @@ class SavingSpec:
     heads: str | None = None
     resume: bool = False
     save_every: float = 60.0
+    keeps_previous: bool = False  # Nobody named `out`, so a model that is there is kept under another name.
 
     @staticmethod
-    def heads_beside(checkpoint: str) -> str:
+    def private_beside(checkpoint: str | Path) -> str:
+        """Where a checkpoint's private file is."""
+        return f"{checkpoint}.private"
+
+    @staticmethod
+    def previous_of(checkpoint: str | Path) -> str:
+        """What a checkpoint is called once a newer model has taken its name."""
+        return str(Path(checkpoint).with_stem(f"{Path(checkpoint).stem}.previous"))
+
+    @staticmethod
+    def heads_beside(checkpoint: str | Path) -> str:
         """Where a checkpoint's personal heads are by default."""
         return str(Path(checkpoint).with_suffix(".heads.safetensors"))

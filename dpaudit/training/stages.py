@@ -12,7 +12,7 @@ from dpaudit.data.dataset import Dataset
 from dpaudit.data.overlap import beyond_chance, duplicate_rate
 from dpaudit.errors import InputError
 from dpaudit.notices import Notice, caveat
-from dpaudit.privacy.ledger import Ledger, spent_by
+from dpaudit.privacy.ledger import Ledger, spent_by, training_steps
 from dpaudit.privacy.statement import Privacy, StagePrivacy
 
 
@@ -28,6 +28,7 @@ class Stage:
     user_column: str | None = None
     owned_hashes: np.ndarray | None = None  # Of each row together with its user.
     composes: bool = True  # A hidden-state ε does not.
+    saw_other_people: bool = False  # Than any stage before it, as the user declared.
 
     @classmethod
     def foreign(cls, privacy: Privacy) -> "Stage":
@@ -40,8 +41,9 @@ class Inheritance:
     """What a run takes over from the weights that it starts from."""
 
     stages: tuple[Stage, ...] = ()
-    spent: Ledger = ()  # On the rows of this run.
+    spent: Ledger = ()  # On the people of this run.
     caveats: tuple[Notice, ...] = ()
+    steps_on_these_rows: int = 0  # For the twin alone, which makes up for them. Hashes tell, so ε never rests on it.
 
     @property
     def steps(self) -> int:
@@ -49,8 +51,15 @@ class Inheritance:
         return sum(entry.steps for stage in self.stages for entry in stage.ledger or ())
 
 
-def inherit(stages: Sequence[Stage], dataset: Dataset, unit: str, is_private: bool) -> Inheritance:
-    """Every earlier stage that may have seen these rows adds to their ε."""
+def spent_by_stages(stages: Sequence[Stage], other_people: bool) -> Ledger:
+    """What the people of the next stage may have borne. Unequal rows prove nothing, since a file can be saved anew."""
+    return () if other_people else tuple(entry for stage in stages for entry in stage.ledger or ())
+
+
+def inherit(stages: Sequence[Stage], dataset: Dataset, unit: str, is_private: bool, other_people: bool) -> Inheritance:
+    """Every earlier stage adds to ε, unless the user says that they all saw `other_people`."""
+    if other_people and not stages:
+        raise InputError("--other-people is about the training of an --init model, and there is none. Leave it out.")
     if not stages:
         return Inheritance()
     train, test = dataset.train.hashes(), dataset.test.hashes()
@@ -67,9 +76,12 @@ def inherit(stages: Sequence[Stage], dataset: Dataset, unit: str, is_private: bo
             caveats.append(caveat("public-start"))
             continue
         _require_same_unit(stage, unit, dataset, train)
-        if not _may_share_people(stage, train):
+        if other_people:
+            _require_other_rows(stage, train, test)
             caveats.append(caveat("disjoint-stages"))
-    return Inheritance(tuple(stages), _spent_on(train, stages), tuple(caveats))
+    seen = [stage for stage in stages if not other_people and _may_share_rows(stage, train)]
+    steps = training_steps(spent_by_stages(seen, other_people))
+    return Inheritance(tuple(stages), spent_by_stages(stages, other_people), tuple(caveats), steps)
 
 
 def with_earlier_stages(privacy: Privacy, own: Ledger, earlier: Sequence[Stage]) -> Privacy:
@@ -79,7 +91,7 @@ def with_earlier_stages(privacy: Privacy, own: Ledger, earlier: Sequence[Stage])
     delta = privacy.delta
     # For each private stage: its own entries, and all that its people had borne by its end.
     ledgers = [
-        (stage.ledger, (*_spent_on(stage.hashes, earlier[:position]), *stage.ledger))
+        (stage.ledger, (*spent_by_stages(earlier[:position], stage.saw_other_people), *stage.ledger))
         for position, stage in enumerate(earlier)
         if stage.ledger
     ]
@@ -97,36 +109,34 @@ def with_earlier_stages(privacy: Privacy, own: Ledger, earlier: Sequence[Stage])
     return privacy.restated(ledgers[heaviest][1]).replace(stages=stages)
 
 
-def _spent_on(hashes: np.ndarray | None, stages: Sequence[Stage]) -> Ledger:
-    return tuple(entry for stage in stages if _may_share_people(stage, hashes) for entry in stage.ledger or ())
-
-
-def _may_share_people(stage: Stage, hashes: np.ndarray | None) -> bool:
-    # Other rows can still be the same users' rows.
-    if stage.hashes is None or hashes is None or stage.unit == "user":
-        return True
-    return bool(np.isin(hashes, stage.hashes).any())
+def _may_share_rows(stage: Stage, hashes: np.ndarray) -> bool:
+    return stage.hashes is None or bool(np.isin(hashes, stage.hashes).any())
 
 
 def _saw(stage: Stage, hashes: np.ndarray) -> bool:
     return stage.hashes is not None and beyond_chance(np.isin(hashes, stage.hashes), stage.duplicate_rate)
 
 
-def _require_public(stage: Stage, train: np.ndarray, test: np.ndarray) -> None:
+def _overlaps(stage: Stage, train: np.ndarray, test: np.ndarray) -> bool:
     """Either set can be a small part of the other, so the overlap is judged from both sides."""
     if stage.hashes is None:
-        return
+        return False
     are_among_ours = np.isin(stage.hashes, train)
-    if (
-        _saw(stage, train)
-        or np.isin(train, stage.hashes).all()
-        or are_among_ours.all()
-        or beyond_chance(are_among_ours, duplicate_rate(test, train))
-    ):
+    is_within = bool(np.isin(train, stage.hashes).all() or are_among_ours.all())
+    return is_within or _saw(stage, train) or beyond_chance(are_among_ours, duplicate_rate(test, train))
+
+
+def _require_public(stage: Stage, train: np.ndarray, test: np.ndarray) -> None:
+    if _overlaps(stage, train, test):
         raise InputError(
             "The --init model saw these training rows outside DP-SGD's accounting, so no ε would hold for them. "
             "Start from a model trained on other, public data."
         )
+
+
+def _require_other_rows(stage: Stage, train: np.ndarray, test: np.ndarray) -> None:
+    if _overlaps(stage, train, test):
+        raise InputError("The --init model was trained on some of these very rows. Leave out --other-people.")
 
 
 def _require_same_unit(stage: Stage, unit: str, dataset: Dataset, train: np.ndarray) -> None:

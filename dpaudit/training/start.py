@@ -1,14 +1,15 @@
 """Where a run starts: its data, and a new model or the one that --init names."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from dpaudit import notices
 from dpaudit.data.assemble import training_dataset
-from dpaudit.data.dataset import Dataset, Source
-from dpaudit.data.layout import classes_of
+from dpaudit.data.dataset import Dataset, Layout, Source
+from dpaudit.data.kinds import kind_of
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.models.backbones import fold_batch_norm
@@ -18,12 +19,13 @@ from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
 from dpaudit.privacy.history import History
 from dpaudit.privacy.randomness import Randomness
+from dpaudit.training.budget import survey_for
 from dpaudit.training.building import new_model
 from dpaudit.training.checkpoint import Stored, is_ours, restore
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.mechanisms import MECHANISMS
 from dpaudit.training.spec import TrainingSpec
-from dpaudit.training.stages import Inheritance, Stage, inherit
+from dpaudit.training.stages import Inheritance, Stage, inherit, spent_by_stages
 from dpaudit.training.transfer import Donor
 
 
@@ -39,7 +41,9 @@ class Start:
     @property
     def is_public(self) -> bool:
         """Whether a twin begins from these weights too. It does not if they bear the noise of these rows."""
-        return self.model.spec.backbone is not None or (self.is_pretrained and not self.inherited.spent)
+        spec = self.model.spec
+        is_given = self.is_pretrained or spec.arch == "custom"  # A module has no factory to make it again.
+        return spec.backbone is not None or (is_given and not self.inherited.steps_on_these_rows)
 
 
 def starting_point(
@@ -60,9 +64,22 @@ def starting_point(
         refuse_accountant(accountant)
     elif accountant is not None:
         stages = [_foreign_stage(read_history(accountant), asked)]
-    dataset = training_dataset(source, data)
-    inherited = inherit(stages, dataset, MECHANISMS[asked.mechanism].unit, asked.is_private)
+    dataset = surveyed_dataset(source, data, asked, stages)
+    inherited = _inherited(stages, dataset, asked)
     return Start(dataset, new_model(dataset, asked, net), inherited)
+
+
+def surveyed_dataset(
+    source: Source, data: DataSpec, asked: TrainingSpec, stages: Sequence[Stage] = (), layout: Layout | None = None
+) -> Dataset:
+    """The data to train on after these `stages`. A private run learns its shape with noise."""
+    MECHANISMS[asked.mechanism].check(asked)
+    survey = survey_for(asked, spent_by_stages(stages, asked.other_people), kind_of(source).has_columns)
+    return training_dataset(source, data, layout, survey)
+
+
+def _inherited(stages: Sequence[Stage], dataset: Dataset, asked: TrainingSpec) -> Inheritance:
+    return inherit(stages, dataset, MECHANISMS[asked.mechanism].unit, asked.is_private, asked.other_people)
 
 
 def _foreign_stage(history: History, asked: TrainingSpec) -> Stage:
@@ -71,8 +88,7 @@ def _foreign_stage(history: History, asked: TrainingSpec) -> Stage:
 
 
 def _from_file(path: str, source: Source, data: DataSpec, asked: TrainingSpec, accountant: Any) -> Start:
-    mechanism = MECHANISMS[asked.mechanism]
-    mechanism.check(asked)
+    MECHANISMS[asked.mechanism].check(asked)
     if asked.model.backbone or asked.model.initialisation:
         raise InputError("--init gives the first weights, so it cannot go with --backbone or --initialisation.")
     file = open_model_file(path, asked.model.trust)
@@ -82,10 +98,10 @@ def _from_file(path: str, source: Source, data: DataSpec, asked: TrainingSpec, a
         dataset, model = _from_ours(stored, source, data, asked)
         stages = stored.stages()
     else:
-        dataset = training_dataset(source, data)
-        model = _from_foreign(file, path, dataset, asked)
         stages = [_foreign_stage(history_behind(file.extras, accountant), asked)]
-    return Start(dataset, model, inherit(stages, dataset, mechanism.unit, asked.is_private), is_pretrained=True)
+        dataset = surveyed_dataset(source, data, asked, stages)
+        model = _from_foreign(file, path, dataset, asked)
+    return Start(dataset, model, _inherited(stages, dataset, asked), is_pretrained=True)
 
 
 def _from_ours(stored: Stored, source: Source, data: DataSpec, asked: TrainingSpec) -> tuple[Dataset, Classifier]:
@@ -95,13 +111,12 @@ def _from_ours(stored: Stored, source: Source, data: DataSpec, asked: TrainingSp
         raise InputError(f"The --init model is a {spec.arch} with personal heads, which cannot be trained further.")
     if choice.arch not in (None, spec.arch) and not is_factory(choice.arch):
         raise InputError(f"The --init model is a {spec.arch}, which cannot change. Leave out --arch.")
-    classes, caveats = classes_of(source, source.main, source.test or source.main, data)
-    if set(classes) <= set(spec.layout.classes):
-        classes, caveats = spec.layout.classes, []
-    elif not spec.is_builtin:
+    if stored.provenance and stored.provenance.is_split_by_position(data):
+        data = data.replace(by_position=True)  # Or the model's own training rows would be among the test rows.
+    dataset = surveyed_dataset(source, data, asked, stored.stages(), spec.layout)
+    layout = dataset.layout
+    if layout.classes != spec.layout.classes and not spec.is_builtin:
         raise InputError("The data has other classes than the --init model, whose own architecture fixes them.")
-    layout = spec.layout.replace(classes=classes, label=data.label)
-    dataset = training_dataset(source, data, layout)
     spec = spec.with_optional(shift=None)
     spec = spec.replace(layout=layout, head_only=choice.tune == "head" if choice.tune else spec.head_only)
     with torch_seeded(Randomness(asked.seed).torch_seed):
@@ -111,7 +126,7 @@ def _from_ours(stored: Stored, source: Source, data: DataSpec, asked: TrainingSp
         else:
             net = fold_batch_norm(stored.model.net).requires_grad_()
             model = build_classifier(spec.replace(folded=True), net)
-    return replace(dataset, caveats=(*dataset.caveats, *caveats)), model
+    return dataset, model
 
 
 def _from_foreign(file: ModelFile, path: str, dataset: Dataset, asked: TrainingSpec) -> Classifier:

@@ -8,7 +8,7 @@ from dpaudit.files import sha256_of
 from dpaudit.privacy.ledger import is_poisson
 from dpaudit.privacy.risk import Risk, risk_of, risk_of_pair
 from dpaudit.privacy.statement import Privacy
-from dpaudit.training.checkpoint import open_header
+from dpaudit.training.checkpoint import open_header, with_format_caveat
 
 _RATES = (0.001, 0.01, 0.1)
 _PUBLIC = {"public-facts", "public-start"}
@@ -17,15 +17,16 @@ _PUBLIC = {"public-facts", "public-start"}
 def card_of(path: str) -> CardResult:
     """The card of a checkpoint or release. None of the model's code runs."""
     header = open_header(path)
-    privacy = header.privacy.limited_by(notices.caveat("public-facts"), notices.caveat("floating-point"))
+    privacy = with_format_caveat(header.privacy, header.format_version)
+    privacy = privacy.limited_by(notices.caveat("public-facts"), notices.caveat("floating-point"))
     if header.origin:
-        notices.warn("card-of-checkpoint", file=path)
+        notices.warn("card-of-checkpoint", file=path, version=header.format_version)
     risks = _risks(privacy)
     mus = [risk.mu for risk in risks if risk.mu is not None]
     return CardResult(
         file=Path(path).name,
         sha256=str(sha256_of(path)),
-        is_release=header.origin is None,
+        is_release=header.recipe is None,
         format_version=header.format_version,
         mu=max(mus, default=None),
         odds=_odds(risks) if risks else None,

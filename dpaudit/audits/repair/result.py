@@ -12,7 +12,7 @@ Goal = Literal["worst-slice", "cost-gap", "robustness"]
 
 
 class Candidate(Record):
-    """A remedy at its best learning rate. The figures are from validation rows, in the last round that it reached."""
+    """A remedy at its best learning rate. Its figures are from its last round, and noisy on private rows."""
 
     name: str
     options: dict[str, Any]  # As `train` takes them.
@@ -34,14 +34,14 @@ class Tested(Breakdown):
 
 
 class Repair(Record):
-    """`chosen` is null if nothing helped beyond chance on the validation rows. `after` is then `before`."""
+    """`chosen` is null if nothing helped beyond chance in the search. `after` is then `before`."""
 
     goal: Goal
     radius: float | None = None
     max_accuracy_loss: float
-    searched_on: Literal["validation rows", "public data"]
+    searched_on: Literal["training rows", "public data", "validation rows"]  # The last is in reports up to format 3.
     validation_rows: int
-    cause: SliceCause | None  # Of the slice that was served worst, from one run of each arm on the validation rows.
+    cause: SliceCause | None  # On public data: of the slice that was served worst, from one run of each arm.
     candidates: list[Candidate]
     chosen: str | None
     options: dict[str, Any]  # What the chosen remedy changes, with its learning rate.
@@ -52,13 +52,13 @@ class Repair(Record):
     checkpoint: str | None
     release: str | None = None
     config: str | None = None
-    # All private runs on the private rows together. The validation scores and the runs without noise are outside it.
+    # All private runs on the private rows together. The test figures and any twins are outside it.
     private_runs: int
     composed_epsilon: float
     composed_delta: float
 
 
 class RemedyResult(Repair, Result):
-    """The answer of `remedy`. `privacy` is that of the final run alone."""
+    """The answer of `remedy`. `privacy` is that of the final model, with the search that chose it."""
 
     command: Literal["remedy"] = "remedy"

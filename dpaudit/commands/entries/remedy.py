@@ -48,8 +48,9 @@ COMMAND = Command(
     run=_run,
     result="dpaudit.audits.repair.result:RemedyResult",
     rows="training",
+    takes_module=True,
     python_help="""Improve on the checkpoint at the path `model`, or on a recipe for the training rows `x` and `y`.
 
-    Nothing is saved unless `out=` is given.
+    `model` may also be a module to train, as for `train`. Nothing is saved unless `out=` is given.
     """,
 )

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dpaudit.data import transforms
+from dpaudit.data import numbers, transforms
 from dpaudit.data.dataset import Layout, Part
 from dpaudit.data.kinds.base import Fitting, Kind, Shift
 from dpaudit.data.spec import DataSpec
@@ -74,11 +74,10 @@ def _with_scaling(layout: Layout, x: np.ndarray) -> Layout:
     if layout.bounds:
         low, high = layout.bounds
         return layout.replace(center=[low], scale=[high - low])
-    sample = x[:: max(1, x.size // 2**23)].astype(float)
-    axis = 0 if x.ndim == 2 else None  # A flat record's values are separate features, each with a scale of its own.
-    center = np.atleast_1d(sample.mean(axis))
-    scale = np.atleast_1d(sample.std(axis))
-    return layout.replace(center=center.tolist(), scale=np.where(scale > 0, scale, 1).tolist())
+    sample = x[:: max(1, x.size // 2**23)]
+    columns = sample.T if x.ndim == 2 else [sample]  # A flat record's values are features, each with its own scale.
+    center, scale = zip(*map(numbers.center_and_scale, columns), strict=True)
+    return layout.replace(center=list(center), scale=list(scale))
 
 
 def _in_shape(x: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:

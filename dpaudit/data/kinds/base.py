@@ -8,6 +8,7 @@ import numpy as np
 
 from dpaudit.data.dataset import Layout, Part, Source
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.survey import Survey
 from dpaudit.errors import InputError
 from dpaudit.notices import Notice
 
@@ -24,6 +25,7 @@ class Fitting:
     classes: list[str]
     spec: DataSpec
     for_foreign_model: bool  # Someone else's model does its own scaling.
+    survey: Survey | None = None  # Without one, the rows are read exactly.
 
 
 @dataclass(frozen=True)

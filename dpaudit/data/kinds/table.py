@@ -1,8 +1,10 @@
 """Tables of named columns, each of numbers or of categories."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from dpaudit.data import table_features
+from dpaudit.data import column_types, table_features
 from dpaudit.data.dataset import FIXED_KNOTS, Feature, Layout, Part
 from dpaudit.data.kinds.base import DEFAULT_RADII, Fitting, Kind
 from dpaudit.data.spec import DataSpec
@@ -22,21 +24,22 @@ class TableKind(Kind):
             kind=self.name, shape=(len(features),), classes=fitting.classes, label=spec.label, features=features
         )
         if not fitting.for_foreign_model:
-            return layout, caveats
+            return layout.with_known(decimal=spec.decimal), caveats
         codes = {table.find(name, "--categorical") for name in spec.categorical}
         held = [index for index, each in enumerate(features) if each.name in codes]
         return layout.with_known(held=held or None), caveats
 
     def fit_features(self, fitting: Fitting) -> tuple[list[Feature], list[Notice]]:
-        """The columns that the model sees, and a caveat if the rows had to be consulted for them."""
+        """The columns that the model sees, and a caveat if the rows were read without noise for them."""
         table, spec, excluded = fitting.train.table, fitting.spec, set(fitting.source.not_features)
         if fitting.for_foreign_model:
             return table_features.numeric_features(table, excluded, spec), []
-        features, derived = table_features.fit_features(table, spec, excluded)
-        return features, [caveat("columns-from-data", columns=len(derived))] if derived and features else []
+        features, undeclared = column_types.fit_features(fitting.train, spec, excluded, fitting.survey)
+        is_exposed = undeclared and not fitting.survey
+        return features, [caveat("columns-from-data", columns=undeclared)] if is_exposed else []
 
     def encode(self, part: Part, layout: Layout, spec: DataSpec, name: str) -> np.ndarray:
-        return table_features.encode(part.table, layout.features, spec.keep_case)
+        return table_features.encode(replace(part.table, usual_decimal=layout.decimal), layout.features, spec.keep_case)
 
     def fits(self, layout: Layout) -> bool:
         learnt = [each for each in layout.features if each.shares is not None]

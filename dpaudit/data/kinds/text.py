@@ -30,7 +30,8 @@ class TextKind(TableKind):
         features, caveats = self.fit_features(replace(fitting, source=source))
         shape = (len(features) + TEXT_WIDTH,)
         known = {"classes": fitting.classes, "label": fitting.spec.label, "features": features}
-        return Layout.model_validate({"kind": self.name, "shape": shape, "text": column} | known), caveats
+        layout = Layout.model_validate({"kind": self.name, "shape": shape, "text": column} | known)
+        return layout.with_known(decimal=fitting.spec.decimal), caveats
 
     def encode(self, part: Part, layout: Layout, spec: DataSpec, name: str) -> np.ndarray:
         assert layout.text is not None

@@ -26,7 +26,9 @@ def blocks(result: CardResult) -> list[Block]:
     if result.odds:
         found += [Heading("Taken as public"), Bullets(result.public)]
         found += [Heading("Not covered"), Bullets(result.not_covered)]
-    kind = "release" if result.is_release else "checkpoint, which must not be shared"
+    kind = "release" if result.is_release else "checkpoint"
+    if not result.is_release and result.format_version < 4:
+        kind += ", which must not be shared"
     software = ", ".join(f"{name} {version}" for name, version in result.software.items()) or "not recorded"
     facts = [f"{result.file} is a {kind}, in format version {result.format_version}.", f"SHA-256: {result.sha256}"]
     return [*found, Heading("The file"), Bullets([*facts, f"Software: {software}."])]

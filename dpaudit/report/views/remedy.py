@@ -17,12 +17,14 @@ _GOALS = {"worst-slice": "the worst slice", "cost-gap": "the gap in the cost of 
 
 def blocks(result: Repair, conclude: bool = True) -> list[Block]:
     """The search, and then before and after. Without `conclude`, as a section of a larger report."""
-    where = "rows of the public data" if result.searched_on == "public data" else "validation rows"
+    how = f"Each remedy had three learning rates, and was judged on {result.validation_rows:,} rows of the public data."
+    if result.searched_on != "public data":
+        how = "Each remedy had a short run, and was judged by noisy counts on the training rows. Both are within ε."
     found: list[Block] = [
         Heading("Remedies tried"),
         Text(
             f"The goal is {_GOALS[result.goal]}, for at most {100 * result.max_accuracy_loss:g} points of overall "
-            f"accuracy. Each remedy had three learning rates, and was judged on {result.validation_rows:,} {where}."
+            f"accuracy. {how}"
         ),
     ]
     if result.cause:
@@ -33,7 +35,7 @@ def blocks(result: Repair, conclude: bool = True) -> list[Block]:
     ]
     found += [
         Table(["Remedy", "Outcome", "Rate ×", "Score", "Accuracy"], rows, labels=2, whole=True),
-        Text("A higher score is better. A remedy that was dropped early has the figures of a short run.", "quiet"),
+        Text("A higher score is better. Short runs score lower than the final one will.", "quiet"),
         Bullets([f"{each.name}: {each.reason}" for each in result.candidates if each.reason], "quiet"),
         Heading("Before and after, on the test rows"),
         _summary(result),
@@ -45,7 +47,7 @@ def blocks(result: Repair, conclude: bool = True) -> list[Block]:
         Text(
             f"All {result.private_runs} private run(s) on these rows together cost ε = "
             f"{rounded_up(result.composed_epsilon)} at δ = {result.composed_delta:.3g}. That leaves out the "
-            "validation scores and the runs without noise, which no ε covers."
+            "figures on this page, which no ε covers."
         )
     )
     if files := [path for path in (result.checkpoint, result.config, result.release) if path]:

@@ -3,6 +3,7 @@
 from dpaudit.audits.train.result import Training
 from dpaudit.report.blocks import Block, Heading, Text, decimals
 from dpaudit.report.views.common import overall_text
+from dpaudit.training.spec import SavingSpec
 
 TITLE = "Training report"
 
@@ -26,9 +27,8 @@ def run_blocks(result: Training) -> list[Block]:
     )
     found: list[Block] = [Text(summary, "quiet")]
     if result.checkpoint:
-        found.append(
-            Text(f"Saved {result.checkpoint}. It can identify training rows, so keep it as private as the data.")
-        )
+        private = SavingSpec.private_beside(result.checkpoint)
+        found.append(Text(f"Saved {result.checkpoint}. Audits also use {private}: keep that as private as the data."))
     if result.release:
         found.append(Text(f"Saved {result.release}, with only the weights, preprocessing and privacy record."))
     return found

@@ -39,10 +39,13 @@ TUNED = Remedy("another learning rate")
 
 
 def remedies_for(
-    goal: Goal, culprit: Culprit | None, plan: FitSpec, asked: TrainingSpec, radius: float
+    goal: Goal, culprit: Culprit | None, plan: FitSpec, asked: TrainingSpec, radius: float, counts: np.ndarray
 ) -> list[Remedy]:
-    """What to try on the recipe that `plan` completes. Where the cause is unclear, the cures for both are tried."""
-    found = _for_robustness(radius) if goal == "robustness" else _for_slices(culprit, plan, asked)
+    """What to try on the recipe that `plan` completes, for classes of these `counts`.
+
+    Where the cause is unclear, the cures for both are tried.
+    """
+    found = _for_robustness(radius) if goal == "robustness" else _for_slices(culprit, plan, asked, counts)
     return [TUNED, *(each for each in found if each.applied_to(asked) != asked)]
 
 
@@ -54,11 +57,10 @@ def _for_robustness(radius: float) -> list[Remedy]:
     ]
 
 
-def _for_slices(culprit: Culprit | None, plan: FitSpec, asked: TrainingSpec) -> list[Remedy]:
+def _for_slices(culprit: Culprit | None, plan: FitSpec, asked: TrainingSpec, counts: np.ndarray) -> list[Remedy]:
     model, recipe = plan.model.spec, plan.recipe
     found = [Remedy("balance", {"balance": True})]
     if len(model.layout.classes) == 2:  # Half-way to balance, for when that costs too much accuracy.
-        counts = np.bincount(plan.rows.y, minlength=2)
         weight = float(f"{math.sqrt(counts.max() / max(1, counts.min())):.2g}")
         if weight > 1.2:
             found.append(Remedy("class weights", {"class_weight": {model.layout.classes[counts.argmin()]: weight}}))
@@ -69,7 +71,7 @@ def _for_slices(culprit: Culprit | None, plan: FitSpec, asked: TrainingSpec) -> 
     if culprit != "noise":
         found.append(Remedy("global-adapt clipping", {"clipping": "global-adapt"}))
     if culprit != "clipping":
-        batch_size = min(4 * recipe.batch_size, plan.mechanism.units // 2)
+        batch_size = max(1, min(4 * recipe.batch_size, plan.mechanism.units // 2))
         options = {"average": recipe.average or 0.99, "batch_size": batch_size, "steps": max(20, recipe.steps // 4)}
         found.append(Remedy("larger batches, averaged", options))
     return found

@@ -1,17 +1,19 @@
 """Running `remedy`: search, train the winner, and only then look at the test rows."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from dpaudit import notices
 from dpaudit.attacks.run import attack_rows
 from dpaudit.attacks.spec import AttackSpec
 from dpaudit.audits.repair.result import Repair, Tested
 from dpaudit.data.assemble import load_source, training_dataset
-from dpaudit.data.dataset import Source
-from dpaudit.data.spec import DataSpec
+from dpaudit.data.dataset import Dataset, Source
+from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import partitions_of
@@ -19,8 +21,9 @@ from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import breakdown, overall
 from dpaudit.evaluation.worst import large_enough, worst_slice
 from dpaudit.privacy.ledger import extra_delta, spent_by
-from dpaudit.privacy.statement import Privacy
 from dpaudit.studies.public_data import require_disjoint
+from dpaudit.studies.remedy.candidates import UNCHANGED, Remedy
+from dpaudit.studies.remedy.private_search import PrivateSearch
 from dpaudit.studies.remedy.scoring import Judge, values_of
 from dpaudit.studies.remedy.search import Choice, Search
 from dpaudit.studies.remedy.spec import RemedySpec
@@ -28,34 +31,68 @@ from dpaudit.studies.remedy.trials import Ground, usual_plan
 from dpaudit.subject.baseline import attach_baseline
 from dpaudit.subject.spec import BaselineSpec
 from dpaudit.subject.subject import Subject
-from dpaudit.subject.training import train_and_save, train_from
+from dpaudit.subject.training import Trained, train_and_save, train_from
+from dpaudit.training.building import new_model
 from dpaudit.training.mechanisms import MECHANISMS
-from dpaudit.training.plan import plan_fit
+from dpaudit.training.plan import FitSpec, plan_fit
 from dpaudit.training.spec import TrainingSpec
+from dpaudit.training.start import Start, starting_point
 
 
-def find_remedy(source: Source, spec: RemedySpec, before: Subject | None = None) -> tuple[Repair, Subject]:
-    """The repair, and the model that it ends with. `before` is the model to improve on, if it is trained already."""
+def find_remedy(
+    source: Source, spec: RemedySpec, before: Subject | None = None, net: nn.Module | None = None
+) -> tuple[Repair, Subject, Trained | None]:
+    """The repair, the model that it ends with, and that model's run if it is new.
+
+    `before` is the model to improve on, if it is trained already. `net` is a network of the user's own.
+    """
     _check(spec.training)
-    ground = _ground(source, spec.data, spec)
-    searched = ground
-    if spec.public_data:
-        public = spec.data.replace(data=spec.public_data, test_data=None)
-        public_source = load_source(public)
-        require_disjoint(ground.dataset, public_source, public, spec.public_data)
-        searched = _ground(public_source, public, spec)
-    choice = Search(searched, spec).choose()
-    options: dict[str, Any] = {}
+    start = starting_point(source, spec.data, spec.training, net)
+    if before and len(before.dataset.test) != len(start.dataset.test):
+        raise InputError(f"This run named other classes than {before.name} has. List them all with --classes.")
+    spec = replace(spec, training=_held_to_epsilon(start, spec.training))
+    attack = _attack_on(start.dataset, spec)
+    search = _PublicSearch(start, spec, net) if spec.public_data else PrivateSearch(start, spec, attack)
+    choice = search.choose()
+    if before and not choice.winner:
+        return _repair(choice, {}, before, before, attack, spec, is_new=False), before, None
+    remedy = choice.winner.remedy if choice.winner else UNCHANGED
+    final_start, plan = search.final(remedy)
+    trained = train_and_save(final_start, spec.data, remedy.applied_to(spec.training), spec.saving, plan)
+    after, options = trained.subject, {}
     if choice.winner:
-        asked = choice.winner.remedy.applied_to(spec.training)
-        rate = usual_plan(ground.start(asked), asked).recipe.lr or 0
-        options = choice.winner.remedy.options | {"lr": float(f"{rate * choice.winner.lr_factor:.3g}")}
-        after = _final_run(ground, asked.with_recipe(lr=options["lr"]), spec)
-        other_noise = spec.training.for_repeat(1)
-        before = before or train_from(ground.start(other_noise), other_noise).subject
-    else:
-        before = after = before or _final_run(ground, spec.training, spec)
-    return _repair(choice, options, before, after, ground.attack, spec), after
+        options = remedy.options | {"lr": plan.recipe.lr}
+        before = before or train_from(start, spec.training.for_repeat(1)).subject
+    return _repair(choice, options, before or after, after, attack, spec), after, trained
+
+
+class _PublicSearch:
+    """The full search, by exact scores on rows that need no protection."""
+
+    def __init__(self, start: Start, spec: RemedySpec, net: nn.Module | None) -> None:
+        assert spec.public_data is not None
+        self.start, self.spec, self.lr_factor = start, spec, 1.0
+        data = spec.data.replace(data=spec.public_data, test_data=None)
+        source = load_source(data)
+        require_disjoint(start.dataset, source, data, spec.public_data)
+        dataset = training_dataset(source, data)
+        self.ground = Ground(
+            dataset, data, source if spec.training.model.init else None, _attack_on(dataset, spec), net
+        )
+
+    def choose(self) -> Choice:
+        choice = Search(self.ground, replace(self.spec, training=replace(self.spec.training, records=None))).choose()
+        self.lr_factor = choice.winner.lr_factor if choice.winner else 1.0
+        return choice
+
+    def final(self, remedy: Remedy) -> tuple[Start, FitSpec]:
+        asked = remedy.applied_to(self.spec.training)
+        is_same_network = asked.model == self.spec.training.model
+        model = copy.deepcopy(self.start.model) if is_same_network else new_model(self.start.dataset, asked)
+        start = replace(self.start, model=model)
+        plan = plan_fit(start, asked)
+        assert plan.recipe.lr is not None
+        return start, plan.with_recipe(lr=float(f"{self.lr_factor * plan.recipe.lr:.3g}"))
 
 
 def _check(asked: TrainingSpec) -> None:
@@ -68,29 +105,23 @@ def _check(asked: TrainingSpec) -> None:
         )
 
 
-def _ground(source: Source, data: DataSpec, spec: RemedySpec) -> Ground:
-    dataset = training_dataset(source, data)
-    attack = None
-    if spec.goal == "robustness":
-        radius = max(spec.attack.radii_for_study(dataset.layout))
-        attack = replace(spec.attack, radii=(radius,), accuracy_only=True)
-    return Ground(dataset, data, source if spec.training.model.init else None, attack)
+def _attack_on(dataset: Dataset, spec: RemedySpec) -> AttackSpec | None:
+    if spec.goal != "robustness":
+        return None
+    layout = kind_of(dataset.layout).for_release(dataset.layout)  # Its radius reaches the model's recipe.
+    if not dataset.is_standard and any(each.code == "scale-from-data" for each in dataset.caveats):
+        layout = layout.replace(bounds=None)
+    return replace(spec.attack, radii=(max(spec.attack.radii_for_study(layout)),), accuracy_only=True)
 
 
-def epsilon_of_recipe(source: Source, spec: RemedySpec) -> float:
-    """The ε of a recipe that names its noise."""
+def _held_to_epsilon(start: Start, asked: TrainingSpec) -> TrainingSpec:
+    """Remedies are held to the ε of a recipe that names its noise, and not to that noise."""
+    if asked.target.sigma is None:
+        return asked
     with notices.ignored():
-        epsilon = plan_fit(_ground(source, spec.data, spec).start(spec.training), spec.training).privacy().epsilon
-    assert epsilon is not None
-    return epsilon
-
-
-def _final_run(ground: Ground, asked: TrainingSpec, spec: RemedySpec) -> Subject:
-    start = ground.start(asked)
-    if not spec.public_data:
-        caveats = (*start.inherited.caveats, notices.caveat("chosen-on-private-data"))
-        start = replace(start, inherited=replace(start.inherited, caveats=caveats))
-    return train_and_save(start, ground.data, asked, spec.saving).subject
+        plan = usual_plan(start, asked.with_recipe(balance=False))
+    epsilon = plan.privacy().epsilon
+    return replace(asked, target=replace(asked.target, sigma=None, epsilon=epsilon))
 
 
 def _repair(
@@ -100,6 +131,7 @@ def _repair(
     after: Subject,
     attack: AttackSpec | None,
     spec: RemedySpec,
+    is_new: bool = True,
 ) -> Repair:
     tested_before, values_before, table = _tested(before, attack, spec)
     tested_after, values_after, _ = (
@@ -107,13 +139,15 @@ def _repair(
     )
     gain, gain_ci = Judge.of(spec.goal, table, smooth=False).gain(values_before, values_after)
     runs = [before.privacy] if after is before else [before.privacy, after.privacy]
-    runs += [] if spec.public_data else choice.spent
-    epsilon, delta = _composed(runs)
+    ledger = tuple(entry for privacy in runs for entry in privacy.ledger or ())
+    if not is_new:  # A new model has the search in its ledger.
+        ledger += choice.spent
+    delta = max(privacy.delta or 0 for privacy in runs) + extra_delta(ledger)  # Each run's names take a δ of their own.
     was_written = after.name == spec.saving.out
     repair = Repair(
         goal=spec.goal,
         max_accuracy_loss=spec.max_accuracy_loss,
-        searched_on="public data" if spec.public_data else "validation rows",
+        searched_on="public data" if spec.public_data else "training rows",
         validation_rows=choice.validation_rows,
         cause=choice.cause,
         candidates=choice.candidates,
@@ -124,11 +158,11 @@ def _repair(
         gain=gain,
         gain_ci=gain_ci,
         checkpoint=spec.saving.out if was_written else None,
-        private_runs=len(runs),
-        composed_epsilon=epsilon,
+        private_runs=(1 if after is before else 2) + choice.private_runs,
+        composed_epsilon=spent_by(ledger, delta).epsilon,
         composed_delta=delta,
     )
-    return repair.with_known(radius=attack and attack.radii[0], release=spec.saving.release if was_written else None)
+    return repair.with_known(radius=attack and attack.radii[0], release=spec.saving.release if is_new else None)
 
 
 def _tested(subject: Subject, attack: AttackSpec | None, spec: RemedySpec) -> tuple[Tested, np.ndarray, Examples]:
@@ -153,16 +187,3 @@ def _tested(subject: Subject, attack: AttackSpec | None, spec: RemedySpec) -> tu
     if spec.goal == "cost-gap":
         tested = tested.replace(cost_gap=-Judge.of(spec.goal, examples, smooth=False).score(values))
     return tested, values, examples
-
-
-def _composed(runs: list[Privacy]) -> tuple[float, float]:
-    """The ε of all runs together. Each one's category lists take a δ of their own, which adds to that of one run."""
-    ledger = tuple(entry for privacy in runs for entry in privacy.ledger or ())
-    delta = max(privacy.delta or 0 for privacy in runs) + extra_delta(ledger)
-    # The accountant takes a limited number of distinct stretches, so full-batch looks are first merged into one.
-    whole = [entry for entry in ledger if entry.sample_rate == 1]
-    merged = [entry for entry in ledger if entry.sample_rate != 1]
-    if whole:
-        multiplier = sum(entry.steps / entry.noise_multiplier**2 for entry in whole) ** -0.5
-        merged.append(whole[0].replace(noise_multiplier=multiplier, steps=1, delta=extra_delta(whole) or None))
-    return spent_by(tuple(merged), delta).epsilon, delta

@@ -1,4 +1,4 @@
-"""Choosing a remedy on validation rows: every one briefly at three learning rates, and then the best in full."""
+"""Choosing a remedy on public data: every one briefly at three learning rates, and then the best in full."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from dpaudit.audits.cause.result import SliceCause
 from dpaudit.audits.repair.result import Candidate
 from dpaudit.errors import InputError
 from dpaudit.evaluation.examples import Examples
-from dpaudit.privacy.statement import Privacy
+from dpaudit.privacy.ledger import Ledger
 from dpaudit.runs import cache
 from dpaudit.runs.executor import execute_cached
 from dpaudit.stats import clearly_above
@@ -44,7 +44,8 @@ class Choice:
     candidates: list[Candidate]
     cause: SliceCause | None
     validation_rows: int
-    spent: list[Privacy]
+    spent: Ledger = ()  # On the private rows.
+    private_runs: int = 0
 
 
 class Search:
@@ -66,7 +67,8 @@ class Search:
         cause = None if self.spec.goal == "robustness" else self._cause()
         radius = self.ground.attack.radii[0] if self.ground.attack else 0.0
         plan = usual_plan(self.ground.start(asked), asked)
-        remedies = remedies_for(self.spec.goal, cause.culprit if cause else None, plan, asked, radius)
+        counts = np.bincount(plan.rows.y, minlength=len(self.blank.classes))
+        remedies = remedies_for(self.spec.goal, cause.culprit if cause else None, plan, asked, radius, counts)
         pairs = [(remedy, factor) for remedy in remedies for factor in _LR_FACTORS]
         short = self._attempts(pairs, "Trying each remedy briefly", is_short=True)
         finalists = self._attempts(self._best_of(short), "Training the best in full")
@@ -75,14 +77,11 @@ class Search:
         candidates = [_described(unchanged, "unchanged")]
         for remedy in remedies:
             candidates.append(_outcome(remedy, short, finalists, winner, least_accuracy))
-        spent = [privacy for entry in self.done.values() if (privacy := privacy_in(entry))]
-        return Choice(winner, candidates, cause, len(self.blank), spent)
+        return Choice(winner, candidates, cause, len(self.blank))
 
     def _run(self, trials: list[Trial], title: str) -> list[cache.Entry]:
         keys = [trial.key(self.identity) for trial in trials]
-        missing = {
-            key: _with_own_seed(trial, key) for key, trial in zip(keys, trials, strict=True) if key not in self.done
-        }
+        missing = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in self.done}
         self.done |= zip(
             missing, execute_cached(run_trial, self.ground, missing, self.spec.executor, title), strict=True
         )
@@ -153,13 +152,6 @@ class Search:
 
 def _twin_of(asked: TrainingSpec) -> Trial:
     return Trial(asked.with_recipe(clipping="flat", lr=None), "twin")
-
-
-def _with_own_seed(trial: Trial, key: str) -> Trial:
-    """Runs that shared their noise would not compose as the accountant assumes."""
-    if trial.asked.seed is None:
-        return trial
-    return replace(trial, asked=replace(trial.asked, seed=int(key[:15], 16)))
 
 
 def _outcome(

@@ -11,7 +11,7 @@ from dpaudit.training.spec import SavingSpec, TrainingSpec
 
 @dataclass(frozen=True)
 class RemedySpec:
-    """`training` is the recipe to improve on. With `public_data`, the search looks at no private row."""
+    """`training` is the recipe to improve on. With `public_data`, the search looks at no private row and costs no ε."""
 
     data: DataSpec
     training: TrainingSpec

@@ -1,9 +1,11 @@
-"""One run of the search. It trains on most of the training rows, and is scored on the rest."""
+"""One run of the search on public data. It trains on most of the training rows, and is scored on the rest."""
 
+import secrets
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 import numpy as np
+from torch import nn
 
 from dpaudit import notices
 from dpaudit.attacks.run import attack_rows
@@ -41,12 +43,13 @@ class Ground:
     data: DataSpec
     source: Source | None
     attack: AttackSpec | None  # With one radius, if robustness is the goal.
+    net: nn.Module | None = None  # The user's own, from Python.
 
     def start(self, asked: TrainingSpec) -> Start:
         """A model before training, with all of the training rows."""
         if self.source is not None:
             return starting_point(self.source, self.data, asked)
-        return Start(self.dataset, new_model(self.dataset, asked))
+        return Start(self.dataset, new_model(self.dataset, asked, self.net))
 
     def split(self) -> tuple[np.ndarray, np.ndarray]:
         """The training rows to fit on, and those to judge on. A user's rows stay together."""
@@ -71,9 +74,9 @@ class Ground:
         users = rows.users and cache.digest_of(rows.users.codes)
         train_only = replace(self.dataset, test=rows.take(np.arange(0)))
         attack = self.attack and asdict(self.attack)
-        return cache.cache_key(
-            fingerprint(train_only), self.dataset.layout.to_dict(), users, self.data.split_seed, attack
-        )
+        net = None if self.net is None else secrets.token_hex()  # A module's code cannot be told from another's.
+        layout = self.dataset.layout.to_dict()
+        return cache.cache_key(fingerprint(train_only), layout, users, self.data.split_seed, attack, net)
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,19 @@ def _plan(start: Start, trial: Trial) -> FitSpec:
         return schedule_fit(start, asked).twin(asked.audit_seed)
     usual = usual_plan(start, asked).recipe
     assert usual.lr is not None
-    steps = min(usual.steps, max(_LEAST_STEPS, round(_SHORT_SHARE * usual.steps))) if trial.is_short else usual.steps
+    steps = short_steps(usual.steps) if trial.is_short else usual.steps
     lr = usual.lr * trial.lr_factor * (usual.steps / steps) ** 0.5
     plan = plan_fit(start, asked.with_recipe(steps=steps, epochs=None, lr=lr))
     return plan if trial.arm == "private" else rerun_plan(plan, Rerun("clipped", 0), asked.audit_seed, epsilon=0)
 
 
+def short_steps(steps: int) -> int:
+    """The steps of a short run of a recipe that has so many."""
+    return min(steps, max(_LEAST_STEPS, round(_SHORT_SHARE * steps)))
+
+
 def usual_plan(start: Start, asked: TrainingSpec) -> FitSpec:
-    """The plan with its defaults filled in, from public facts alone. It is not for training."""
+    """The plan with its defaults filled in, without a look at the rows. It is not for training."""
     plan = schedule_fit(start, asked)
     return replace(plan, mechanism=plan.mechanism.with_noise(asked.target, plan.model.spec, start.inherited.spent))
 

@@ -12,6 +12,7 @@ from dpaudit.attacks.spec import AttackSpec
 from dpaudit.audits.fnr.measure import measure_fnr
 from dpaudit.audits.membership.measure import measure_membership
 from dpaudit.data.dataset import Dataset, Source
+from dpaudit.data.kinds import kind_of
 from dpaudit.evaluation.predict import predict
 from dpaudit.privacy.statement import Privacy
 from dpaudit.runs import cache
@@ -38,7 +39,7 @@ class Data:
 
     dataset: Dataset
     digest: str
-    source: Source | None  # Kept only for --init, which encodes the rows its own way.
+    source: Source | None  # Kept for --init and for tables, where each run encodes the rows its own way.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ def _start(data: Data, job: Job, asked: TrainingSpec, donor_from: Pretrain = pre
     point = job.point
     if data.source and asked.model.init:
         return starting_point(data.source, point.data, asked)
+    if data.source and kind_of(data.source).has_columns and not job.sets_public_aside:
+        # All runs are scored on the same rows, so they need the same classes. No model leaves a sweep.
+        return starting_point(data.source, point.data.replace(classes=data.dataset.layout.classes), asked)
     if not job.sets_public_aside:
         return Start(data.dataset, new_model(data.dataset, asked))
     private, public = split_public(data.dataset, point.data, point.public)
@@ -93,6 +97,8 @@ def _start(data: Data, job: Job, asked: TrainingSpec, donor_from: Pretrain = pre
 
 def _trained(data: Data, job: Job) -> Subject:
     asked = job.point.training.for_repeat(job.repeat)
+    if not asked.is_private and asked.preprocessing != "data":  # Points must differ in nothing but their settings.
+        asked = replace(asked, encodes_as_if_private=not job.sets_public_aside)
     return train_from(_start(data, job, asked), asked).subject
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from dpaudit import notices
 from dpaudit.data.assemble import load_source, training_dataset
 from dpaudit.data.dataset import Dataset
+from dpaudit.data.kinds import kind_of
 from dpaudit.data.provenance import fingerprint
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError, brief
@@ -73,7 +74,7 @@ def _load_data(points: list[PointSpec]) -> tuple[list[Data], list[int]]:
     for data in distinct.values():
         source = load_source(data)
         dataset = training_dataset(source, data)
-        shared.append(Data(dataset, _digest(dataset), source if keeps_sources else None))
+        shared.append(Data(dataset, _digest(dataset), source if keeps_sources or kind_of(source).has_columns else None))
     position = {name: index for index, name in enumerate(distinct)}
     return shared, [position[point.data.model_dump_json()] for point in points]
 

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.privacy.ledger import Entry, Ledger
-from dpaudit.privacy.randomness import Randomness
-from dpaudit.training.encoding.allowance import Look
+from dpaudit.privacy.looks import Allowance, Look
 
 _EDGES = 2.0 ** np.arange(-20, 30, 0.25)
 _MOST_SHARE = 0.04  # Of μ², for the mean. The two histograms together take at most as much again.
@@ -33,18 +31,16 @@ class CentringLooks:
     total: Look = _EXACT
 
 
-def allow_centring(mu: float, units: int, width: int, randomness: Randomness) -> tuple[CentringLooks, Ledger] | None:
-    """The looks and their cost, out of a whole budget of `mu`. None if the rows are too few for so many features."""
+def allow_centring(allowance: Allowance, units: int, width: int) -> CentringLooks | None:
+    """The looks, which are entered in the allowance's ledger. None if the rows are too few for so many features."""
+    mu = allowance.budget.mu
     least = 1 / (mu * math.sqrt(_MOST_SHARE))
     on_total = max(least, _AIMED_ERROR * units / math.sqrt(width))
     on_lengths = max(2 * least, units / _ROWS_PER_DEVIATION)
     if on_total * math.sqrt(width) > _USELESS_ERROR * units or on_lengths * _LEAST_ROWS_PER_DEVIATION > units:
         return None
-    ledger = (
-        Entry(name="feature lengths", noise_multiplier=on_lengths, sample_rate=1, steps=2, is_preprocessing=True),
-        Entry(name="feature mean", noise_multiplier=on_total, sample_rate=1, steps=1, is_preprocessing=True),
-    )
-    return CentringLooks(Look(on_lengths, randomness), Look(on_total, randomness)), ledger
+    lengths = allowance.look("feature lengths", 2 / (on_lengths * mu) ** 2, times=2)
+    return CentringLooks(lengths, allowance.look("feature mean", 1 / (on_total * mu) ** 2))
 
 
 def learn_centring(batches: Batches, units: int, looks: CentringLooks) -> tuple[list[float], float]:

@@ -1,4 +1,4 @@
-"""A table's knots, named categories and centring."""
+"""A table's knots and centring."""
 
 import numpy as np
 
@@ -9,13 +9,13 @@ from dpaudit.training.encoding.histograms import Histogram, measure
 
 _MOST_PARTS = 10
 _DEVIATIONS_PER_PART = 3
+_FEW_ROWS = 4
 
 
 def needs_of(layout: Layout) -> Needs:
     """Every numeric column gets knots. Within a declared range too, or a wide one would flatten the column."""
     numbers = sum(each.categories is None for each in layout.features)
-    undeclared = sum(each.categories is not None and not each.declared for each in layout.features)
-    return Needs(numbers, undeclared, centred=len(layout.features))
+    return Needs(numbers, centred=len(layout.features))
 
 
 def learn_columns(layout: Layout, x: np.ndarray, looks: Looks) -> tuple[Layout, list[str]]:
@@ -59,11 +59,10 @@ def _with_named_categories(feature: Feature, values: np.ndarray, looks: Looks) -
     names = feature.categories or []
     if feature.declared:
         return feature.replace(named=names), True
-    counts = np.bincount(values.astype(int), minlength=len(names))[: len(names)]
-    # A category that none of these rows holds must have no chance, or it would show that some other row does.
-    is_named = (looks.first(counts) > looks.threshold) & (counts > 0)
-    named = [name for name, is_kept in zip(names, is_named, strict=True) if is_kept]
-    return feature.replace(named=named), bool(named)
+    if feature.named is None or looks.centring.randomness is None:  # No noisy look named them, or none need hold.
+        counts = np.bincount(values.astype(int), minlength=len(names))
+        feature = feature.replace(named=[name for name, count in zip(names, counts, strict=False) if count > _FEW_ROWS])
+    return feature, bool(feature.named)
 
 
 def _shares(feature: Feature, values: np.ndarray, looks: Looks) -> list[float]:

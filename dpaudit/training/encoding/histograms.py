@@ -1,16 +1,21 @@
-"""Where a column's values lie, from three noisy histograms. The first has fixed bins, so it needs no range."""
+"""Where a column's values lie, from a few noisy histograms. The first has fixed bins, so it needs no range."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from dpaudit.training.encoding.allowance import Look, Looks
+from dpaudit.privacy.looks import Look
+from dpaudit.training.encoding.allowance import FINER_LOOKS, NARROWINGS, Looks
 
 # Each bin is eight times as wide as the one before. The middle one holds zero.
-_POSITIVE = 8.0 ** np.arange(-8, 16)
+_POSITIVE = 8.0 ** np.arange(-100, 101)
 _FIRST_EDGES = np.concatenate([-_POSITIVE[::-1], _POSITIVE])
 _TINY = _POSITIVE[0]
+_USUAL_SIZES = (1e-4, 1e10)
+_NARROWER_PARTS = 32
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,16 @@ class Histogram:
         return float(mean), float(np.sqrt(variance))
 
 
+class _Bin(NamedTuple):
+    low: float
+    high: float
+    rows: float
+    is_filled: bool = True  # As opposed to a gap, which only what is left over may lie in.
+
+
+Count = Callable[[np.ndarray, np.ndarray, Look], np.ndarray]  # The noisy counts of bins from lows to highs.
+
+
 def measure(values: np.ndarray, looks: Looks, weight: float = 1.0) -> Histogram | None:
     """The histogram of values that each count for `weight`. None if the noise hides all of it."""
     ordered = np.sort(values[~np.isnan(values)].astype(float))
@@ -52,35 +67,79 @@ def measure(values: np.ndarray, looks: Looks, weight: float = 1.0) -> Histogram 
     def count(lows: np.ndarray, highs: np.ndarray, look: Look) -> np.ndarray:
         return look(weight * (np.searchsorted(ordered, highs) - np.searchsorted(ordered, lows)))
 
-    lows, highs = _FIRST_EDGES[:-1], _FIRST_EDGES[1:]
-    counts = count(lows, highs, looks.first)
-    # A false bin far from the rest would stretch the range. Less evidence will do for the fullest bin, for the bin
-    # of zero, and next to one that is surely filled.
-    is_kept = counts > 4.5 * looks.first.deviation
-    is_kept |= ((counts == counts.max()) | (lows == -_TINY)) & (counts > 3.3 * looks.first.deviation)
-    is_kept |= np.convolve(is_kept, [1, 0, 1], "same").astype(bool) & (counts > 2 * looks.first.deviation)
-    if not is_kept.any():
+    bins = _filled_bins(count, looks.first)
+    if not bins:
         return None
-    lows, highs, counts = lows[is_kept], highs[is_kept], counts[is_kept]
-    deviation = looks.finer.deviation
-    for most_parts in (32, 64):
-        parts = np.clip(counts // (3 * deviation), 1, most_parts).astype(int)
+    bins = [part for each in bins for part in _narrowed(each, count, looks.narrowing, NARROWINGS)]
+    return _refined(bins, count, looks.finer)
+
+
+def _filled_bins(count: Count, look: Look) -> list[_Bin]:
+    lows, highs = _FIRST_EDGES[:-1], _FIRST_EDGES[1:]
+    counts = count(lows, highs, look)
+    # A false bin far from the rest would stretch the range. Less evidence will do for the fullest bin at a usual
+    # size, for the bin of zero, and next to one that is surely filled.
+    is_usual = (np.abs(lows) > _USUAL_SIZES[0]) & (np.abs(lows) < _USUAL_SIZES[1])
+    is_kept = counts > np.where(is_usual, 4.5, 5) * look.deviation
+    is_kept |= ((is_usual & (counts == counts.max())) | (lows == -_TINY)) & (counts > 3.3 * look.deviation)
+    is_kept |= np.convolve(is_kept, [1, 0, 1], "same").astype(bool) & (counts > 2 * look.deviation)
+    return [_Bin(*each) for each in zip(lows[is_kept], highs[is_kept], counts[is_kept], strict=True)]
+
+
+def _narrowed(whole: _Bin, count: Count, look: Look, times: int) -> list[_Bin]:
+    """The bin, with any narrow band that holds many of its rows set apart: a year as 202401 to 202412, for one.
+
+    Such a band stands out from much noise, so these looks are cheap. Each is at parts that no other has.
+    """
+    least = max(4 * look.deviation, whole.rows / 4)
+    if not times or whole.rows < least or whole.low < 0 < whole.high:
+        return [whole]
+    edges = np.linspace(whole.low, whole.high, _NARROWER_PARTS + 1)
+    counts = count(edges[:-1], edges[1:], look)
+    heavy = np.flatnonzero(counts > least)
+    if not len(heavy):
+        return [whole]
+    # The gaps between the bands share what is left.
+    left = max(0.0, whole.rows - counts[heavy].sum()) / (len(heavy) + 1)
+    parts, low = [], whole.low
+    for index in heavy:
+        band = _Bin(edges[index], edges[index + 1], min(counts[index], whole.rows))
+        parts += [*_gap(low, band.low, left, edges[1] - edges[0]), *_narrowed(band, count, look, times - 1)]
+        low = band.high
+    return parts + _gap(low, whole.high, left, edges[1] - edges[0])
+
+
+def _gap(low: float, high: float, rows: float, width: float) -> list[_Bin]:
+    """Its ends are kept apart, since a band can spill over into the next part."""
+    edges = [low, low + width, high - width, high] if high - low > 2.5 * width else [low, high]
+    return [_Bin(start, end, rows, is_filled=False) for start, end in pairwise(edges) if end > start]
+
+
+def _refined(bins: list[_Bin], count: Count, look: Look) -> Histogram:
+    """Split each bin as finely as its rows allow, and keep the parts that seem to be filled."""
+    lows, highs, counts, is_filled = map(np.array, zip(*bins, strict=True))
+    for turn in range(FINER_LOOKS):
+        parts = np.clip(counts // (3 * look.deviation), 1, 32 * (turn + 1)).astype(int)
         parts[(lows < 0) & (highs > 0)] = 1
         finer_lows, finer_highs = _split(lows, highs, parts)
-        seen = count(finer_lows, finer_highs, looks.finer)
-        # A bin that was not split is already known to be filled, and has now been counted twice.
-        is_whole = np.repeat(parts == 1, parts)
-        seen = np.where(is_whole, np.maximum((np.repeat(counts, parts) + seen) / 2, deviation), seen)
-        is_kept = is_whole | (seen > 1.5 * deviation)
+        seen = count(finer_lows, finer_highs, look)
+        # A filled bin that was not split has now been counted twice.
+        is_whole = np.repeat(is_filled & (parts == 1), parts)
+        seen = np.where(is_whole, np.maximum((np.repeat(counts, parts) + seen) / 2, look.deviation), seen)
+        is_kept = is_whole | (seen > np.where(np.repeat(is_filled, parts), 1.5, 3) * look.deviation)
         if is_kept.any():
             lows, highs, counts = finer_lows[is_kept], finer_highs[is_kept], seen[is_kept]
+            is_filled = np.ones(len(counts), bool)
     is_zero = (lows == -_TINY) & (highs == _TINY)
-    return Histogram(np.where(is_zero, 0, lows), np.where(is_zero, 0, highs), counts, deviation)
+    counts = np.maximum(counts, 1e-9)
+    return Histogram(np.where(is_zero, 0, lows), np.where(is_zero, 0, highs), counts, look.deviation)
 
 
 def _split(lows: np.ndarray, highs: np.ndarray, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Into parts of equal ratio, which suits amounts. The bin of zero is never split."""
-    bins = zip(lows, highs, parts, strict=True)
-    cuts = (np.geomspace(low, high, number + 1) if number > 1 else (low, high) for low, high, number in bins)
+    """Into parts of equal ratio, which suits amounts; or of equal width in a narrow bin. Zero's is never split."""
+    cuts = []
+    for low, high, number in zip(lows, highs, parts, strict=True):
+        is_wide = number > 1 and high - low > 0.01 * abs(low)
+        cuts.append((np.geomspace if is_wide else np.linspace)(low, high, number + 1))
     ends = np.array([pair for edges in cuts for pair in pairwise(edges)])
     return ends[:, 0], ends[:, 1]

@@ -24,11 +24,11 @@ def needs_of(layout: Layout, units: int) -> Needs:
     return Needs(layout.shape[0] if _is_by_column(layout, units) else 1)
 
 
-def learn_scales(layout: Layout, x: np.ndarray, looks: Looks) -> tuple[Layout, list[str]]:
+def learn_scales(layout: Layout, x: np.ndarray, units: int, looks: Looks) -> tuple[Layout, list[str]]:
     """The layout with its scaling, and what the budget could not afford. `x` has a row for each unit."""
     if layout.features:
         return _of_table(layout, x, looks)
-    if _is_by_column(layout, len(x)):
+    if _is_by_column(layout, units):
         histograms = [measure(values, looks) for values in x.T]
     else:
         flat = x.reshape(len(x), -1)

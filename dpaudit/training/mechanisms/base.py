@@ -48,7 +48,7 @@ class Mechanism(ABC):
     """
 
     recipe: Recipe
-    units: int  # The number of records or users, which is taken as public.
+    units: int  # The number of records or users as it may be released: noisy, declared or public.
     noise: Noise | None = None
 
     unit: ClassVar[str] = "record"  # What ε protects.
@@ -74,9 +74,9 @@ class Mechanism(ABC):
         return len(rows)
 
     @classmethod
-    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows) -> Self:
-        """The mechanism with its batches and steps, but no noise yet."""
-        units = cls.count_units(rows)
+    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows, units: int | None = None) -> Self:
+        """The mechanism with its batches and steps, but no noise yet. Without `units`, they are counted exactly."""
+        units = units or cls.count_units(rows)
         recipe = complete_recipe(asked.recipe, model, units, cls.unit)
         return cls(recipe.replace(batches=cls.batches), units)
 

@@ -62,16 +62,12 @@ class Centaur(PoissonUsers):
     def adapt_model(cls, model: ModelSpec, asked: TrainingSpec) -> ModelSpec:
         if model.arch not in ("mlp", "cnn", "deep-cnn"):
             raise InputError("--personal-heads needs a body with hidden layers: use --arch mlp, cnn or deep-cnn.")
-        return model.replace(
-            personal=True, width=model.width or (_WIDTH if model.arch == "mlp" and not asked.target.sigma else None)
-        )
+        return model.replace(personal=True, width=model.width or (_WIDTH if model.arch == "mlp" else None))
 
     @classmethod
-    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows) -> Self:
-        mechanism = super().scheduled(asked, model, rows)
-        # A recipe that names its noise keeps the single step that it was written for.
-        usual = 1 if asked.target.sigma else _LOCAL_STEPS
-        mechanism = mechanism.with_recipe(local_steps=asked.recipe.local_steps or usual)
+    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows, units: int | None = None) -> Self:
+        mechanism = super().scheduled(asked, model, rows, units)
+        mechanism = mechanism.with_recipe(local_steps=asked.recipe.local_steps or _LOCAL_STEPS)
         return (
             mechanism if asked.is_private or mechanism.recipe.lr else mechanism.with_recipe(lr=mechanism.plain_rate())
         )

@@ -28,7 +28,11 @@ from dpaudit.training.spec import PrivacyTarget, TrainingSpec
 
 @dataclass(frozen=True)
 class HiddenState(PoissonRecords):
-    """Shuffles once and then visits the same batches in the same order. Rows that fill no batch are unused."""
+    """Shuffles once and then visits the same batches in the same order.
+
+    The batches have as many places as the released count allows. Rows that get none are unused, and an empty place
+    is a record without a loss. So adding, removing or replacing a row replaces the record in at most one place.
+    """
 
     smoothness: float | None = None  # Known only for a run that is being planned.
 
@@ -70,13 +74,14 @@ class HiddenState(PoissonRecords):
         return model.replace(feature_norm=asked.model.feature_norm)
 
     @classmethod
-    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows) -> Self:
+    def scheduled(cls, asked: TrainingSpec, model: ModelSpec, rows: Rows, units: int | None = None) -> Self:
         if rows.users is not None:
             raise _conflict("--user")
+        units = units or len(rows)
         decay = asked.recipe.weight_decay or 1e-4
         smoothness = _squared_length(model) / 2 + decay
-        batch_size = batch_size_for(asked.recipe.batch_size, 2048, len(rows), cls.unit)
-        steps = int(asked.recipe.epochs or 100) * (len(rows) // batch_size)
+        batch_size = batch_size_for(asked.recipe.batch_size, 2048, units, cls.unit)
+        steps = int(asked.recipe.epochs or 100) * (units // batch_size)
         if steps > 10**8:
             raise InputError("The run would take over 100 million steps. Lower --epochs or raise --batch-size.")
         recipe = Recipe(
@@ -88,7 +93,7 @@ class HiddenState(PoissonRecords):
             weight_decay=decay,
             batches=cls.batches,
         )
-        return cls(recipe, len(rows), smoothness=smoothness)
+        return cls(recipe, units, smoothness=smoothness)
 
     def with_noise(self, target: PrivacyTarget, model: ModelSpec, earlier: Ledger) -> "HiddenState":
         clip = _convex_clip(target.clip, model)
@@ -131,8 +136,9 @@ class HiddenState(PoissonRecords):
 
     def draw_batches(self, inputs: Inputs, randomness: Randomness) -> Iterator[np.ndarray]:
         size = self.recipe.batch_size
-        order = randomness.permutation(len(inputs))
-        return itertools.cycle(order[: len(order) // size * size].reshape(-1, size))
+        order = randomness.permutation(max(len(inputs), self.units))
+        batches = order[: self.units // size * size].reshape(-1, size)
+        return itertools.cycle([batch[batch < len(inputs)] for batch in batches])
 
 
 def _conflict(*options: str) -> InputError:

@@ -1,0 +1,98 @@
+"""After training, making a model's probabilities honest again.
+
+Clipping caps the gradients of the rows that a model gets most wrong. So it predicts a rare class too seldom, and
+under a small clip norm it grows too sure. Two noisy looks at the trained model correct its last layer for both.
+"""
+
+import math
+
+import numpy as np
+import torch
+from scipy import special
+from torch import nn
+
+from dpaudit.models.classifier import Classifier, last_layer
+from dpaudit.privacy.looks import Allowance, Look
+
+LEVEL, CONFIDENCE = "level of the probabilities", "confidence of the probabilities"
+_NEWTON_STEPS = 3
+_AIMED_ERROR, _USELESS_ERROR = 0.025, 0.1  # In the rarest class's level.
+_LEAST_SHARE, _USUAL_SHARE, _MOST_SHARE, _CONFIDENCE_SHARE = 0.01, 0.04, 0.25, 0.04  # Of μ².
+_MANY_CLASSES = 5
+_PRIOR_SPREAD, _LONGEST_STEP = 0.7, 1.5  # In logits.
+_STEP_ERROR = 0.25  # What a Newton step misses, as a share of its length.
+_POSITIVE_EDGES = np.array([0.5, 1, 1.5, 2, 3, 4, 5.5, 7.5, 10, 14, 20, 30])
+_EDGES = np.concatenate([-_POSITIVE_EDGES[::-1], [0], _POSITIVE_EDGES])
+_FACTORS = np.geomspace(0.05, 3, 60)[:, None, None]
+_OFFSETS = np.linspace(-3, 3, 61)[None, :, None]
+
+
+def allow_calibration(allowance: Allowance, class_counts: np.ndarray, needs_confidence: bool) -> None:
+    """Enter the looks in the ledger. A rare class needs a closer look, if one can be afforded at all."""
+    rarest = float(class_counts.min())
+    is_in_reach = _USELESS_ERROR * rarest * allowance.budget.mu * math.sqrt(_MOST_SHARE) > 1
+    most = _MOST_SHARE if is_in_reach and len(class_counts) <= _MANY_CLASSES else _USUAL_SHARE
+    if needs_confidence:
+        allowance.look(CONFIDENCE, _CONFIDENCE_SHARE)
+    allowance.look(LEVEL, allowance.share_for(_AIMED_ERROR * rarest, 1, _LEAST_SHARE, most), times=_NEWTON_STEPS)
+
+
+@torch.no_grad()
+def calibrate_model(
+    model: Classifier, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, looks: dict[str, Look]
+) -> np.ndarray:
+    """Scale and shift the last layer, and return the rows' new logits. Each unit's `weights` sum to 1."""
+    factor = _confidence(logits, labels, weights, looks[CONFIDENCE]) if CONFIDENCE in looks else 1.0
+    shift = _level(factor * logits, labels, weights, looks[LEVEL])
+    layer = last_layer(model.net)
+    assert isinstance(layer, nn.Linear)
+    layer.weight.mul_(factor)
+    layer.bias.mul_(factor).add_(torch.from_numpy(shift).to(layer.bias))
+    return factor * logits + shift
+
+
+def _confidence(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, look: Look) -> float:
+    """What to multiply the logits by: Platt scaling, from a histogram of the margin of each row's best class."""
+    first, second = np.sort(np.argsort(logits, axis=1)[:, -2:], axis=1).T
+    rows = np.arange(len(labels))
+    bins = np.searchsorted(_EDGES, logits[rows, second] - logits[rows, first])
+    won, lost = (look(np.bincount(bins, weights * (labels == each), len(_EDGES) + 1)) for each in (second, first))
+    is_filled = won + lost > 4 * look.deviation
+    margins = np.convolve([1.4 * _EDGES[0], *_EDGES, 1.4 * _EDGES[-1]], [0.5, 0.5], "valid")[is_filled]
+    won, total = won[is_filled], (won + lost)[is_filled]
+    chance = special.expit(_FACTORS * margins + _OFFSETS)
+    variance = look.deviation**2 * (chance**2 + (1 - chance) ** 2) + total * chance * (1 - chance) + 1
+    misfit = ((won - total * chance) ** 2 / variance + np.log(variance)).sum(2, keepdims=True)
+    prior = (np.log(_FACTORS) / _PRIOR_SPREAD) ** 2 + (_OFFSETS / _PRIOR_SPREAD) ** 2
+    return float(np.exp((special.softmax(-(misfit + prior) / 2) * np.log(_FACTORS)).sum()))
+
+
+def _level(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, look: Look) -> np.ndarray:
+    """What to add to each class's logit, so that it is predicted as often as it occurs.
+
+    These are Newton steps on the uncapped residuals. A Kalman filter weighs each against the earlier ones.
+    """
+    classes = logits.shape[1]
+    observed = np.bincount(labels, weights, classes)
+    shift, covariance = np.zeros(classes), _PRIOR_SPREAD**2 * np.eye(classes)
+    for _ in range(_NEWTON_STEPS):
+        chances = special.softmax(logits + shift, axis=1)
+        # A row's residuals and twice its curvatures have a length of at most √2 together.
+        sums = np.concatenate([observed - weights @ chances, 2 * weights @ (chances * (1 - chances))])
+        residuals, doubled = np.split(math.sqrt(2) * look(sums / math.sqrt(2)), 2)
+        hessian = _hessian(np.maximum(doubled / 2, look.deviation))
+        noise = 2 * look.deviation**2 * np.eye(classes)
+        gain = covariance @ hessian.T @ np.linalg.inv(hessian @ covariance @ hessian.T + noise)
+        step = (gain @ residuals).clip(-_LONGEST_STEP, _LONGEST_STEP)
+        shift += step
+        covariance += np.diag((_STEP_ERROR * step) ** 2) - gain @ hessian @ covariance
+    return shift
+
+
+def _hessian(curvatures: np.ndarray) -> np.ndarray:
+    """From its diagonal: what a class gains, the others lose in proportion. For two classes that is exact."""
+    if len(curvatures) == 2:
+        curvatures = np.full(2, curvatures.mean())
+    hessian = -np.outer(curvatures, curvatures / (curvatures.sum() - curvatures))
+    np.fill_diagonal(hessian, curvatures)
+    return hessian
