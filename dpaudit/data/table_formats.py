@@ -1,10 +1,9 @@
 """The binary formats that tables come in: Excel, Parquet, and a zip of one file."""
 
-import datetime
 import io
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -12,12 +11,14 @@ import numpy as np
 
 from dpaudit import notices
 from dpaudit.data.column import Column
+from dpaudit.data.spellings import cell_text
 from dpaudit.data.table import header_key
 from dpaudit.data.table_rows import HEAD, Rows
 from dpaudit.errors import InputError, brief, listing, suggest
 from dpaudit.files import MAX_UNPACKED_BYTES
 
 ZIP = b"PK\x03\x04"
+PARQUET = b"PAR1"
 
 
 def _too_large(name: str) -> InputError:
@@ -45,7 +46,17 @@ def unzipped(content: bytes, name: str) -> bytes:
 
 
 def sheet_rows(content: bytes, name: str, sheet: str | None) -> Rows:
-    """The rows of a workbook's only sheet, or of the one named."""
+    """The rows of a workbook's only sheet, or of the one named, as text."""
+    return as_text(sheet_cells(content, name, sheet))
+
+
+def as_text(rows: Iterable[tuple[int, Sequence[Any]]]) -> Rows:
+    """Rows of typed cells as a CSV holds them."""
+    return ((line, [cell_text(cell) for cell in row]) for line, row in rows)
+
+
+def sheet_cells(content: bytes, name: str, sheet: str | None) -> Iterator[tuple[int, list[Any]]]:
+    """Each row of that sheet with its number, in the types that the sheet holds."""
     import openpyxl
 
     try:
@@ -57,27 +68,20 @@ def sheet_rows(content: bytes, name: str, sheet: str | None) -> Rows:
             raise InputError(f"{name} has several sheets: {listing(filled)}. Pick one with --sheet.")
         page = book[sheet or (filled or book.sheetnames)[0]]
         page.reset_dimensions()  # Some writers declare a wrong size, which would cut rows off.
-        rows = [[_cell_text(cell) for cell in row] for row in page.values]
+        rows = [list(row) for row in page.values]
     except InputError:
         raise
     except Exception as error:  # openpyxl raises whatever its XML and zip readers do.
         raise InputError(f"{name} is not a readable .xlsx workbook ({brief(error)}). Save it as CSV.") from None
     width = max(map(len, rows), default=0)
-    return ((line, row + [""] * (width - len(row))) for line, row in enumerate(rows, 1))
+    return ((line, row + [None] * (width - len(row))) for line, row in enumerate(rows, 1))
 
 
-def _cell_text(cell: Any) -> str:
-    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
-        cell = cell.date()  # Excel stores a date as its midnight.
-    return "" if cell is None else str(cell)
-
-
-def parquet_columns(content: bytes, name: str, only: Sequence[str]) -> tuple[list[str], list[Column], np.ndarray]:
-    """The header, the columns and the row numbers. If the file has all of `only`, no others are read."""
+def read_parquet(content: bytes, name: str, only: Sequence[str] = ()) -> Any:
+    """The file as an Arrow table. If it has all of `only`, no other columns are read."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    titles, columns = [], []
     try:
         file = pq.ParquetFile(pa.BufferReader(content))
         header = file.schema_arrow.names
@@ -87,23 +91,37 @@ def parquet_columns(content: bytes, name: str, only: Sequence[str]) -> tuple[lis
         if keys and keys <= {header_key(title) for title in header}:
             header = [title for title in header if header_key(title) in keys]
         table = file.read(list(dict.fromkeys(header)))
-        for title, values in zip(table.column_names, table.columns, strict=True):
-            if pa.types.is_nested(getattr(values.type, "storage_type", values.type)) or title.startswith(
-                "__index_level_"
-            ):
-                notices.warn("column-nested", column=title, file=name)
-                continue
-            encoded = _as_text(values).fill_null("").combine_chunks().dictionary_encode()
-            titles.append(title.strip())
-            columns.append(Column(encoded.indices.to_numpy(), tuple(encoded.dictionary.to_pylist())))
     except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name} is not a readable Parquet file ({brief(error)}). Export it again.") from None
+        raise _not_parquet(name, error) from None
     if not table.num_rows:
         raise InputError(f"{name} has no rows. Check the export.")
+    return table
+
+
+def _not_parquet(name: str, error: Exception) -> InputError:
+    return InputError(f"{name} is not a readable Parquet file ({brief(error)}). Export it again.")
+
+
+def parquet_columns(content: bytes, name: str, only: Sequence[str]) -> tuple[list[str], list[Column], np.ndarray]:
+    """The header, the columns as text and the row numbers. If the file has all of `only`, no others are read."""
+    import pyarrow as pa
+
+    table, titles, columns = read_parquet(content, name, only), [], []
+    for title, values in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_nested(getattr(values.type, "storage_type", values.type)) or title.startswith("__index_level_"):
+            notices.warn("column-nested", column=title, file=name)
+            continue
+        try:
+            encoded = _arrow_text(values).fill_null("").combine_chunks().dictionary_encode()
+        except pa.ArrowException as error:
+            raise _not_parquet(name, error) from None
+        titles.append(title.strip())
+        columns.append(Column(encoded.indices.to_numpy(), tuple(encoded.dictionary.to_pylist())))
     return titles, columns, np.arange(1, table.num_rows + 1)
 
 
-def _as_text(values: Any) -> Any:
+def _arrow_text(values: Any) -> Any:
+    """Arrow's own spelling. Stored models know their rows by it, and `typed_key` matches it to other formats'."""
     import pyarrow as pa
 
     if not isinstance(values.type, pa.BaseExtensionType):
@@ -111,5 +129,4 @@ def _as_text(values: Any) -> Any:
             return values.cast(pa.string())
         except pa.ArrowException:
             pass  # Bytes that are not text.
-    spelt = [f"0x{value.hex()}" if isinstance(value, bytes) else _cell_text(value) for value in values.to_pylist()]
-    return pa.chunked_array([pa.array(spelt, pa.string())])
+    return pa.chunked_array([pa.array([cell_text(value) for value in values.to_pylist()], pa.string())])

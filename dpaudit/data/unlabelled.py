@@ -18,7 +18,6 @@ from dpaudit.data.pixels import deep_range, read_pixels
 from dpaudit.data.sources import is_builtin
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
-from dpaudit.data.table_reader import read_table
 from dpaudit.data.table_source import read_users
 from dpaudit.data.transforms import pad_source, shape_before_padding
 from dpaudit.data.units import settle_units
@@ -26,10 +25,8 @@ from dpaudit.errors import InputError, listing
 from dpaudit.files import read_bytes
 
 
-def read_unlabelled(spec: DataSpec, layout: Layout) -> tuple[Rows, Table | list[Any]]:
-    """The records as the model takes them, and where they came from: their table, or each one's index or file."""
-    if kind_of(layout).has_columns:
-        return _table_rows(spec, layout)
+def read_unlabelled(spec: DataSpec, layout: Layout) -> tuple[Rows, list[Any]]:
+    """Arrays or images as the model takes them, and each one's index or file."""
     path = Path(spec.data)
     if is_builtin(spec.data) or (path.is_dir() and (find_idx(path) or find_batches(path))):
         return _array_rows(load_source(spec, layout), spec, layout)
@@ -68,12 +65,6 @@ def _array_rows(source: Source, spec: DataSpec, layout: Layout) -> tuple[Rows, l
 def _encoded(part: Part, spec: DataSpec, layout: Layout) -> Rows:
     x = kind_of(layout).encode(part, layout, spec, spec.data)
     return Rows(x, np.zeros(len(x), np.int64), users=part.users)
-
-
-def _table_rows(spec: DataSpec, layout: Layout) -> tuple[Rows, Table]:
-    wanted = [*layout.column_names, *([spec.user] if spec.user else [])]
-    table = read_table(spec.data, spec, wanted)
-    return rows_of_table(table, spec, layout), table
 
 
 def rows_of_table(table: Table, spec: DataSpec, layout: Layout) -> Rows:

@@ -1,16 +1,21 @@
 """Scoring unlabelled records with a checkpoint or a release."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dpaudit.audits.predict.result import PredictResult, as_csv
+from dpaudit import notices
+from dpaudit.audits.predict.result import PredictResult, Unusual
+from dpaudit.audits.predict.unusual import check_cells
+from dpaudit.audits.predict.writing import Scores, writer_for
 from dpaudit.data import unlabelled
 from dpaudit.data.arrays import as_array, named_arrays
 from dpaudit.data.dataset import Layout, Rows
-from dpaudit.data.frames import is_frame, table_of_frame
+from dpaudit.data.frames import array_of_frame, is_frame, table_of_frame
+from dpaudit.data.originals import Originals, originals_of_frame, read_with_originals
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
 from dpaudit.files import check_outputs, write_atomically
@@ -21,8 +26,19 @@ from dpaudit.training.devices import find_device
 from dpaudit.training.spec import SavingSpec
 
 
-def predict_rows(path: str, spec: OpeningSpec, out: str | None, records: Any = None) -> PredictResult:
+@dataclass(frozen=True)
+class _Batch:
+    rows: Rows
+    places: list[Any]  # Each record's line, index or file.
+    originals: Originals
+    unusual: Unusual | None = None
+
+
+def predict_rows(
+    path: str, spec: OpeningSpec, out: str | None, records: Any = None, allow_unusual: Sequence[str] = ()
+) -> PredictResult:
     """`records` is a data frame or an array, in place of the data that `spec` names."""
+    write = writer_for(out) if out else None  # A name that cannot be written costs no work.
     stored = open_stored(path, spec.stated.model.arch, spec.stated.model.trust)
     stored.model.use_encoder(spec.stated.model.backbone)
     model, data = stored.model, spec.data
@@ -35,38 +51,66 @@ def predict_rows(path: str, spec: OpeningSpec, out: str | None, records: Any = N
         if not data.user:
             raise InputError("This model has a head for each user. Name each row's user with --user.")
         model.heads = PersonalHeads.load(spec.heads or SavingSpec.heads_beside(path), model.digest())
-    rows, origin = _records(records, data, model.spec.layout)
-    examples = predict(model, rows, find_device(spec.stated.compute.device))
+    layout = model.spec.layout
+    if records is None and not data.names_data:
+        raise InputError("Name the rows to score with --data FILE, or --data - for standard input.")
+    if records is not None and data.names_data:
+        raise InputError("Pass either x or `data=`, not both.")
+    if layout.column_names:
+        batch = _of_table(records, data, layout, allow_unusual, keeps_frame=out is not None)
+    else:
+        batch = _of_arrays(records, data, layout)
+    examples = predict(model, batch.rows, find_device(spec.stated.compute.device))
     assert examples.scores is not None
     classes = examples.classes
-    predictions = [classes[index] for index in examples.prediction]
+    scores = Scores(batch.originals, classes, [classes[index] for index in examples.prediction], examples.scores)
     result = PredictResult(
-        n=len(rows),
+        n=len(batch.rows),
         classes=classes,
         counts=np.bincount(examples.prediction, minlength=len(classes)).tolist(),
         privacy=stored.privacy,
         setup={"model": path},
+    ).with_known(unusual=batch.unusual)
+    if out and write:
+        write_atomically(out, write(scores))
+        return result.replace(file=out)
+    return result.replace(
+        originals=batch.originals,
+        rows=batch.places,
+        predictions=scores.predictions,
+        probabilities=examples.scores.tolist(),
     )
-    if out is None:
-        table = origin if isinstance(origin, Table) else None
-        places = origin.lines.tolist() if isinstance(origin, Table) else origin
-        return result.replace(table=table, rows=places, predictions=predictions, probabilities=examples.scores.tolist())
-    text = as_csv(classes, origin, predictions, (row.tolist() for row in examples.scores))
-    write_atomically(out, text.encode())
-    return result.replace(file=out)
 
 
-def _records(records: Any, data: DataSpec, layout: Layout) -> tuple[Rows, Table | list[Any]]:
+def _of_table(records: Any, data: DataSpec, layout: Layout, allowed: Sequence[str], keeps_frame: bool) -> _Batch:
+    wanted = [*layout.column_names, *filter(None, [data.user])]
     if records is None:
-        if not data.names_data:
-            raise InputError("Name the rows to score with --data FILE, or --data - for standard input.")
-        return unlabelled.read_unlabelled(data, layout)
-    if not layout.column_names:
-        source = unlabelled.source_of_array(named_arrays(records, layout) or as_array(records), data, "x")
-        rows = unlabelled.rows_of_source(source, data, layout)
+        table, originals = read_with_originals(data, wanted)
     elif is_frame(records):
-        table = table_of_frame(records, [*layout.column_names, *filter(None, [data.user])])
-        rows = unlabelled.rows_of_table(table, data, layout)
+        table = table_of_frame(records, wanted, data.decimal)
+        originals = originals_of_frame(records) if keeps_frame else _numbered(table.lines.tolist())
     else:
         raise InputError("A table model takes a DataFrame, since its columns match by name.")
-    return rows, list(range(len(rows)))
+    with notices.collect() as warnings:
+        rows = unlabelled.rows_of_table(table, data, layout)
+    # Only a checkpoint can tell an unseen category from a rare one. `check_cells` names both, as a release can.
+    notices.repeat(each for each in warnings if each.code != "values-unseen")
+    return _Batch(rows, table.lines.tolist(), originals, check_cells(table, rows.x, layout, data.keep_case, allowed))
+
+
+def _of_arrays(records: Any, data: DataSpec, layout: Layout) -> _Batch:
+    if records is None:
+        rows, places = unlabelled.read_unlabelled(data, layout)
+        return _Batch(rows, places, _numbered(places))
+    if is_frame(records):
+        if any(isinstance(title, str) for title in records.columns):
+            notices.warn("columns-by-position")
+        records = array_of_frame(records)
+    source = unlabelled.source_of_array(named_arrays(records, layout) or as_array(records), data, "x")
+    rows = unlabelled.rows_of_source(source, data, layout)
+    places = list(range(len(rows)))
+    return _Batch(rows, places, _numbered(places))
+
+
+def _numbered(places: list[Any]) -> Originals:
+    return Originals(["row"], [places])

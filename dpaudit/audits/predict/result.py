@@ -1,17 +1,34 @@
 """The result of `predict`."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from dpaudit.data.table import Table
+from dpaudit.record import Record
 from dpaudit.results import Result
-from dpaudit.text import inert
+
+Oddity = Literal["unseen", "blank", "far"]
+
+
+class UnusualCells(Record):
+    """The cells of one column that hold a rare or unseen category, a blank, or a number far out of range."""
+
+    column: str
+    kind: Oddity
+    n: int
+    share_in_training: float | None  # With the noise of private preprocessing. None if the model does not hold it.
+    first_rows: list[int]  # Up to 20, numbered as `rows` are.
+
+
+class Unusual(Record):
+    """How many rows have such a cell in any column that the model uses."""
+
+    unseen: int
+    blank: int
+    far: int
+    all_blank: int  # The rows that hold nothing that the model uses.
+    by_column: list[UnusualCells]
 
 
 class PredictResult(Result):
@@ -21,32 +38,9 @@ class PredictResult(Result):
     n: int
     classes: list[str]
     counts: list[int]  # The rows predicted as each class.
+    unusual: Unusual | None = None  # For a table.
     file: str | None = None
     rows: list[int] | list[str] | None = None  # Each record's line in a table, index in an array, or image file.
     predictions: list[str] | None = None
     probabilities: list[list[float]] | None = None
-    table: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None  # The input, for the CSV.
-
-
-def as_csv(
-    classes: list[str],
-    origin: Table | Iterable[object],
-    predictions: Iterable[str],
-    probabilities: Iterable[Sequence[float]],
-) -> str:
-    """A line for each record: a table's own columns or else its place, its class, and each class's probability."""
-    added = ["prediction", *(f"probability_{name}" for name in classes)]
-    if isinstance(origin, Table):
-        header = [f"input_{name}" if name in added else name for name in origin.columns]
-        columns = [
-            np.array([inert(name) for name in each.names], object)[each.codes] for each in origin.columns.values()
-        ]
-    else:
-        header, columns = ["row"], [np.array([inert(row) for row in origin], object)]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(inert, [*header, *added]))
-    names = {name: inert(name) for name in classes}
-    for prediction, shares, *cells in zip(predictions, probabilities, *columns, strict=True):
-        writer.writerow([*cells, names[prediction], *(f"{share:.6g}" for share in shares)])
-    return text.getvalue()
+    originals: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None  # The input, for the CSV.

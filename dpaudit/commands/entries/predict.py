@@ -1,5 +1,6 @@
 """`predict`."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from dpaudit import config
@@ -11,31 +12,32 @@ if TYPE_CHECKING:
 
 def _run(request: "Request") -> Answer:
     from dpaudit.audits.predict.measure import predict_rows
+    from dpaudit.audits.predict.writing import scores_of, warn_of_formulas
     from dpaudit.commands import resolve
 
     settings = request.settings
-    return Answer(predict_rows(request.model_path(), resolve.opening(settings), settings.out, request.records))
+    path, spec = request.model_path(), resolve.opening(settings)
+    result = predict_rows(path, spec, settings.out, request.records, settings.allow_unusual)
+    if not result.file and not settings.as_json and request.records is None:
+        warn_of_formulas(scores_of(result))
+    return Answer(result)
 
 
 def _printed(result: Any) -> str | None:
-    from dpaudit.audits.predict.result import as_csv
+    from dpaudit.audits.predict.writing import as_csv, scores_of
 
-    return (
-        None
-        if result.file
-        else as_csv(result.classes, result.table or result.rows, result.predictions, result.probabilities)
-    )
+    return None if result.file else as_csv(scores_of(result), for_terminal=sys.stdout.isatty())
 
 
 COMMAND = Command(
     name="predict",
     position=62,
-    question="Score new rows, as CSV on stdout or in --out.",
+    question="Score new rows, as CSV on stdout, or in --out as CSV, Excel or Parquet.",
     example="predict model.safetensors --data new.csv --out scores.csv",
     argument="MODEL",
     options=options(
         *("data", "out", "columns", "separator", "decimal", "encoding", "sheet", "keep_case", "user", "heads"),
-        *("channels", "bounds", "pad", "pad_with", "arch", "backbone", "trust"),
+        *("channels", "bounds", "pad", "pad_with", "arch", "backbone", "trust", "allow_unusual"),
         config.RunOptions,
     ),
     common=("data", "out", "arch", "as_json"),

@@ -1,13 +1,27 @@
 """The view of `predict`."""
 
-from dpaudit.audits.predict.result import PredictResult
+from dpaudit.audits.predict.result import PredictResult, UnusualCells
 from dpaudit.report.blocks import Block, Heading, Table, Text
 
 TITLE = "Predictions"
+_KINDS = {"unseen": "Rare or unseen", "blank": "Blank", "far": "Far out of range"}
 
 
 def blocks(result: PredictResult) -> list[Block]:
-    """How many rows went to each class."""
+    """How many rows went to each class, and which columns had unusual cells."""
     rows = [[name, f"{count:,}"] for name, count in zip(result.classes, result.counts, strict=True)]
     saved = f", and saved them in {result.file}" if result.file else ""
-    return [Heading("Predictions"), Text(f"Scored {result.n:,} rows{saved}."), Table(["Class", "Rows"], rows)]
+    shown: list[Block] = [
+        Heading("Predictions"),
+        Text(f"Scored {result.n:,} rows{saved}."),
+        Table(["Class", "Rows"], rows),
+    ]
+    if not result.unusual or not result.unusual.by_column:
+        return shown
+    cells = [_row(each, result.n) for each in result.unusual.by_column]
+    return [*shown, Heading("Unusual cells"), Table(["Column", "Cells", "Rows", "Share", "In training"], cells)]
+
+
+def _row(cells: UnusualCells, total: int) -> list[str]:
+    in_training = "" if cells.share_in_training is None else f"about {cells.share_in_training:.0%}"
+    return [cells.column, _KINDS[cells.kind], f"{cells.n:,}", f"{cells.n / total:.1%}", in_training]

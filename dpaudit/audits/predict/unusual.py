@@ -1,0 +1,168 @@
+"""Counting the cells that are unlike a model's training rows, and refusing a column that is mostly so."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from dpaudit import notices
+from dpaudit.audits.predict.learnt import range_of
+from dpaudit.audits.predict.result import Oddity, Unusual, UnusualCells
+from dpaudit.data.column import Column
+from dpaudit.data.dataset import Feature, Layout
+from dpaudit.data.names import looks_missing
+from dpaudit.data.table import Table
+from dpaudit.errors import InputError, listing
+
+_FEWEST_ROWS = 20  # Fewer say nothing of a column.
+_NOISE = 0.25  # How far a stored share may be off.
+_CHANCE = 1e-4
+_SMALLER = 20
+_ROWS_LISTED = 20
+_WORDS = {"unseen": "a rare or unseen category", "blank": "a blank", "far": "a number far outside the learnt range"}
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """One kind of unusual cell in one column."""
+
+    kind: Oddity
+    mask: np.ndarray
+    in_training: float | None  # Their share there, if the model holds it.
+    at_most: float | None  # The share that training could explain, if anything is known of it.
+
+
+def check_cells(table: Table, x: np.ndarray, layout: Layout, keep_case: bool, allowed: Sequence[str]) -> Unusual:
+    """Warn of the unusual cells of `table`, which `x` encodes. The `allowed` columns are never refused."""
+    found: dict[str, list[_Cells]] = {}
+    for feature, values in zip(layout.features, x.T, strict=False):
+        header = table.find(feature.name, "the model")
+        if feature.categories is None:
+            found[header] = _of_numbers(feature, values, header)
+        else:
+            found[header] = _of_categories(feature, table.columns[header], keep_case)
+    if layout.text:
+        header = table.find(layout.text, "the model")
+        column = table.columns[header]
+        found[header] = [
+            _Cells("blank", np.array([not name.strip() for name in column.names])[column.codes], None, None)
+        ]
+    exempt = {table.find(name, "--allow-unusual") for name in allowed}
+    if refused := [header for header, cells in found.items() if header not in exempt and _is_mostly_unusual(cells)]:
+        raise InputError(_refusal(table, refused, found))
+    return _reported(table, found)
+
+
+def _shares(feature: Feature) -> list[float] | None:
+    """They are all zero if the noise hid every one."""
+    return feature.shares if feature.shares and any(feature.shares) else None
+
+
+def _of_numbers(feature: Feature, values: np.ndarray, header: str) -> list[_Cells]:
+    shares, is_blank = _shares(feature), np.isnan(values)
+    blank_share = shares[-1] if shares else None
+    found = [_Cells("blank", is_blank, blank_share, blank_share)]
+    learnt = range_of(feature)
+    if learnt is None:
+        return found
+    below, above = learnt.beyond(values)
+    is_far = below | above
+    sizes = np.abs(values[~is_blank & ~is_far])
+    if len(sizes) >= _FEWEST_ROWS and 0 < (size := np.quantile(sizes, 0.9)) < learnt.size / _SMALLER:
+        notices.warn("column-small", column=header, size=size, usual=float(f"{learnt.size:.2g}"))
+    at_that_end = learnt.end_shares[int(above.sum() > below.sum())]
+    # An end's share is mostly of rows that lie on it, and not beyond it.
+    return [*found, _Cells("far", is_far, None, at_that_end / 2)]
+
+
+def _of_categories(feature: Feature, column: Column, keep_case: bool) -> list[_Cells]:
+    known = (feature.categories or []) if feature.named is None else feature.named
+    is_other = column.match(known, keep_case) < 0
+    is_blank = is_other & np.array([looks_missing(name) for name in column.names])[column.codes]
+    shares = _shares(feature)
+    blank_share = shares[len(known)] if shares else None
+    found = [_Cells("blank", is_blank, blank_share, blank_share)]
+    if not known:  # No category was common enough to name, so none is rarer than another.
+        return found
+    if shares is None:  # A model without shares lists every category that it has seen, or that was declared.
+        return [*found, _Cells("unseen", is_other & ~is_blank, None, 0.0 if feature.named is None else None)]
+    if feature.buckets:
+        rare_share = sum(shares[len(known) + 1 :])
+        return [*found, _Cells("unseen", is_other & ~is_blank, rare_share, rare_share)]
+    # Without buckets, blanks and undeclared categories share a slot, so its share explains the two together.
+    return [_Cells("blank", is_blank, None, blank_share), _Cells("unseen", is_other & ~is_blank, None, 0.0)]
+
+
+def _is_mostly_unusual(found: list[_Cells]) -> bool:
+    """Whether most of the cells that training leads one to expect as usual are not, beyond noise and chance."""
+    total = len(found[0].mask)
+    if total < _FEWEST_ROWS:
+        return False
+    if any(each.at_most is None and each.mask.all() for each in found):
+        return True
+    known = [(int(each.mask.sum()), each.at_most) for each in found if each.at_most is not None]
+    together = (sum(rows for rows, _ in known), sum(share for _, share in known))
+    # Each kind is also judged alone: a column that was half blank in training may now be half unseen and half far.
+    return any(_is_beyond(rows, total, share) for rows, share in [together, *known])
+
+
+def _is_beyond(rows: int, total: int, usual: float) -> bool:
+    if rows / total - usual <= max((1 - usual) / 2, _NOISE):
+        return False
+    return bool(special.bdtrc(rows - 1, total, usual) < _CHANCE)
+
+
+def _refusal(table: Table, refused: list[str], found: dict[str, list[_Cells]]) -> str:
+    header, others = refused[0], refused[1:]
+    parts = []
+    for each in found[header]:
+        if rows := int(each.mask.sum()):
+            examples = "" if each.kind == "blank" else f" ({listing(_values(table.columns[header], each.mask), 3)})"
+            parts.append(f"{rows:,} have {_WORDS[each.kind]}{examples}")
+    also = f" So is {listing(others)}." if others else ""
+    return (
+        f"Column {header!r} of {table.name} is unlike what the model was trained on. Of {len(table):,} rows, "
+        f"{' and '.join(parts)}.{also} Check its units and codes, or pass it to --allow-unusual to score anyway."
+    )
+
+
+def _values(column: Column, mask: np.ndarray) -> list[str]:
+    """Those in these rows, the commonest first."""
+    counts = column.take(np.flatnonzero(mask)).counts()
+    return [column.names[at].strip() for at in np.argsort(-counts, kind="stable") if counts[at]]
+
+
+def _reported(table: Table, found: dict[str, list[_Cells]]) -> Unusual:
+    total, by_column = len(table), []
+    has = {kind: np.zeros(total, bool) for kind in _WORDS}
+    for header, cells in found.items():
+        for each in (each for each in cells if each.mask.any()):
+            has[each.kind] |= each.mask
+            lines = table.lines[each.mask]
+            by_column.append(
+                UnusualCells(
+                    column=header,
+                    kind=each.kind,
+                    n=len(lines),
+                    share_in_training=each.in_training,
+                    first_rows=lines[:_ROWS_LISTED].tolist(),
+                )
+            )
+            if each.kind == "unseen":
+                notices.warn("values-unseen", column=header, values=_values(table.columns[header], each.mask))
+    by_column.sort(key=lambda each: -each.n)
+    rows = {kind: int(mask.sum()) for kind, mask in has.items()}
+    columns = {kind: [(each.column, each.n) for each in by_column if each.kind == kind] for kind in _WORDS}
+    if rows["unseen"]:
+        notices.warn("rows-unseen", rows=rows["unseen"], total=total, columns=columns["unseen"])
+    if rows["blank"]:
+        notices.warn("rows-with-blanks", rows=rows["blank"], total=total, columns=columns["blank"])
+    if rows["far"]:
+        notices.warn("rows-far", rows=rows["far"], total=total, columns=columns["far"])
+    blanks = [each.mask for cells in found.values() for each in cells if each.kind == "blank"]
+    if empty := table.lines[np.all(blanks, axis=0)].tolist():
+        notices.warn("rows-all-blank", rows=len(empty), total=total, lines=empty)
+    return Unusual(
+        unseen=rows["unseen"], blank=rows["blank"], far=rows["far"], all_blank=len(empty), by_column=by_column
+    )

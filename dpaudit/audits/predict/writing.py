@@ -1,0 +1,142 @@
+"""Writing scored rows as CSV, Excel or Parquet."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dpaudit import notices
+from dpaudit.audits.predict.result import PredictResult
+from dpaudit.audits.predict.workbook import as_workbook
+from dpaudit.data import numbers
+from dpaudit.data.originals import Originals, cells_of
+from dpaudit.data.spellings import cell_text
+from dpaudit.errors import InputError
+from dpaudit.text import printable
+
+_PACKERS: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+# Names that promise something else. Any other name, such as scores.txt or /dev/stdout, gets CSV.
+_NOT_WRITTEN = {
+    *(".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml", ".html", ".htm", ".md"),
+    *(".feather", ".arrow", ".orc", ".avro", ".npy", ".npz", ".h5", ".hdf5", ".pkl", ".pickle", ".pt", ".safetensors"),
+    *(".db", ".sqlite", ".dta", ".sav", ".rds", ".pdf", ".zip", ".zst", ".tar", ".tgz", ".7z"),
+}
+_INERT = re.compile(r"[+-]+|[+-][\d\s.,]+")  # A dash for no value, or a phone number.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each record's own cells, its class, and each class's probability."""
+
+    originals: Originals
+    classes: list[str]
+    predictions: list[str]
+    probabilities: np.ndarray | Sequence[Sequence[float]]
+
+    def header(self) -> list[str]:
+        """An input column that has an added one's name gets `input_` before it."""
+        added = ["prediction", *(f"probability_{name}" for name in self.classes)]
+        taken, own = {*added, *self.originals.header}, self.originals.header
+        return [*(_unused(name, taken) if name.strip() in added else name for name in own), *added]
+
+    def rows(self) -> Iterator[list[Any]]:
+        """The header, and then each record."""
+        yield self.header()
+        columns = map(cells_of, self.originals.columns)
+        for prediction, shares, *cells in zip(self.predictions, self.probabilities, *columns, strict=True):
+            yield [*cells, prediction, *(float(f"{share:.6g}") for share in shares)]
+
+
+def scores_of(result: PredictResult) -> Scores:
+    """Those of a result whose rows went to no file."""
+    assert result.predictions is not None and result.probabilities is not None
+    return Scores(result.originals, result.classes, result.predictions, result.probabilities)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name = f"input_{name.strip()}"
+    taken.add(name)
+    return name
+
+
+def writer_for(path: str) -> Callable[[Scores], bytes]:
+    """What makes the content that this name promises."""
+    name = Path(path.lower())
+    if pack := _PACKERS.get(name.suffix):
+        write = writer_for(path[: -len(name.suffix)])
+        return lambda scores: pack(write(scores))
+    if name.suffix in _NOT_WRITTEN:
+        raise InputError(f"predict writes no {name.suffix} files. End --out with .csv, .tsv, .xlsx or .parquet.")
+    if name.suffix == ".xlsx":
+        return lambda scores: as_workbook(scores.rows(), len(scores.predictions) + 1, len(scores.header()))
+    if name.suffix in (".parquet", ".pq"):
+        return _as_parquet
+    return lambda scores: _as_text_file(scores, "\t" if name.suffix in (".tsv", ".tab") else ",")
+
+
+def _as_text_file(scores: Scores, separator: str) -> bytes:
+    warn_of_formulas(scores)
+    return as_csv(scores, separator).encode(errors="backslashreplace")
+
+
+class _Lines(list[str]):
+    """The writer quotes a cell for the characters of its own line end only, so it is given both."""
+
+    def write(self, line: str) -> None:
+        self.append(line.removesuffix("\r\n") + "\n")
+
+
+def as_csv(scores: Scores, separator: str = ",", for_terminal: bool = False) -> str:
+    """The rows as text. A terminal gets control characters escaped, since they could drive it."""
+    lines = _Lines()
+    writer = csv.writer(lines, delimiter=separator, lineterminator="\r\n")
+    for row in scores.rows():
+        texts = [f"'{cell}" if _is_formula(cell) else cell_text(cell) for cell in row]
+        writer.writerow(map(printable, texts) if for_terminal else texts)
+    return "".join(lines)
+
+
+def _is_formula(cell: Any) -> bool:
+    """Whether a spreadsheet that opens a CSV would run this cell. It reads a signed number as a number."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("=", "+", "-", "@")):
+        return False
+    return not _INERT.fullmatch(text) and all(numbers.parse(text, mark) is None for mark in ".,")
+
+
+def warn_of_formulas(scores: Scores) -> None:
+    """Say how many cells `as_csv` changes."""
+    columns = [scores.header(), scores.predictions, *scores.originals.columns]
+    if cells := sum(sum(map(_is_formula, cells_of(column))) for column in columns):
+        notices.warn("formulas-quoted", cells=cells)
+
+
+def _as_parquet(scores: Scores) -> bytes:
+    import pyarrow.parquet as pq
+
+    header, originals = scores.header(), scores.originals
+    taken = set(header)
+    header = [_unused(name, taken) if name in header[:at] else name for at, name in enumerate(header)]
+    arrays = [*map(_as_arrow, originals.columns), pa.array(scores.predictions), *np.asarray(scores.probabilities).T]
+    is_renamed = header[: len(originals.header)] != originals.header
+    content = io.BytesIO()
+    pq.write_table(pa.table(arrays, names=header, metadata=None if is_renamed else originals.metadata), content)
+    return content.getvalue()
+
+
+def _as_arrow(column: Any) -> Any:
+    if not isinstance(column, list):
+        return column
+    try:
+        return pa.array(column)
+    except (pa.ArrowException, OverflowError):  # A sheet or a frame may mix types in one column.
+        return pa.array([None if cell is None else cell_text(cell) for cell in column], pa.string())
