@@ -5,8 +5,8 @@
     print(result.findings)
 
 `model` is an `nn.Module`, which is copied and never changed, or the path of a model file. Records are given
-as tensors or arrays `x` and `y`, or with `data=` as on the command line. Every other keyword is an option
-of that command, with underscores; `config=` names a YAML file. Bad input raises `InputError`.
+as tensors, arrays or a DataFrame `x` with labels `y`, or with `data=` as on the command line. Every other keyword
+is an option of that command, with underscores; `config=` names a YAML file. Bad input raises `InputError`.
 
 The functions are made from the registry of commands. `__init__.pyi` spells out their keywords for editors and mypy.
 """

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from dpaudit.api.frame_rows import frame_reader, label_of
 from dpaudit.api.functions import positional_parameters, python_keywords
 from dpaudit.api.rows import GivenRows
 from dpaudit.commands.command import Command
@@ -69,11 +70,16 @@ def _with_rows(command: Command, request: Request, own: dict[str, Any]) -> Reque
         are_training = request.model is None and "train" not in own
     if "test" in own and not are_training:
         raise InputError("x and y are the test rows here, so `test=` has no use. Leave it out.")
+    settings = request.settings.replace(data=GivenRows.NAME)
+    reader = None if "transformer" in own else frame_reader(own["x"], request.model, settings)
+    if reader:
+        settings = settings.replace(label=label_of(own["x"], own["y"], settings.label))
     rows = GivenRows(
         first=(own["x"], own["y"], own.get("groups")),
         other=own.get("test" if are_training else "train"),
         first_are_training=are_training,
         needs_test_rows=command.needs_test_rows,
         transformer=own.get("transformer"),
+        frames=reader,
     )
-    return replace(request, settings=request.settings.replace(data=GivenRows.NAME), rows=rows.source)
+    return replace(request, settings=settings, rows=rows.source)

@@ -1,4 +1,4 @@
-"""Rows that a Python caller passes as tensors or arrays."""
+"""Rows that a Python caller passes as tensors, arrays or data frames."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from dpaudit.api.frame_rows import FrameReader
 from dpaudit.api.transformer import category_columns, transformed
 from dpaudit.data.arrays import array_part, array_source, as_array, named_arrays
-from dpaudit.data.dataset import Part, Source
+from dpaudit.data.assemble import with_same_bins
+from dpaudit.data.dataset import Source
+from dpaudit.data.frames import array_of_frame, is_frame
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.notices import caveat
@@ -23,6 +26,7 @@ class GivenRows:
     first_are_training: bool
     needs_test_rows: bool
     transformer: Any = None
+    frames: FrameReader | None = None  # If x is to be read as a table.
 
     NAME: ClassVar[str] = "the arrays given"
 
@@ -35,23 +39,27 @@ class GivenRows:
         return replace(source, held=held, caveats=(caveat("transformer-fitted"),))
 
     def _source(self, spec: DataSpec) -> Source:
-        first = _part(self.first, spec, self.transformer)
-        other = None if self.other is None else _part(self.other, spec, self.transformer)
+        first = self._read(self.first, spec)
+        alike = with_same_bins(spec, first.main) if self.frames else spec
+        other = None if self.other is None else self._read(self.other, alike).main
         if not self.first_are_training:
-            return array_source(other or first.emptied(), first, like=first)
+            return replace(first, main=other or first.main.emptied(), test=first.main)
         if other is None and not self.needs_test_rows:
-            other = first.take(np.arange(1))  # A token test split, so that no row is held out.
-        return array_source(first, other)
+            other = first.main.take(np.arange(1))  # A token test split, so that no row is held out.
+        return replace(first, test=other)
 
-
-def _part(rows: Sequence[Any], spec: DataSpec, transformer: Any) -> Part:
-    if len(rows) not in (2, 3):
-        raise InputError("Rows are given as (x, y) or (x, y, groups).")
-    x, y, groups = (*rows, None)[:3]
-    named = {str(name): as_array(values) for name, values in _by_name(groups).items()}
-    if transformer is not None:  # As a named input, it reaches the network as it is.
-        x = {"features": transformed(transformer, x)}
-    return array_part(named_arrays(x) or as_array(x), as_array(y), named, spec, GivenRows.NAME)
+    def _read(self, rows: Sequence[Any], spec: DataSpec) -> Source:
+        if len(rows) not in (2, 3):
+            raise InputError("Rows are given as (x, y) or (x, y, groups).")
+        x, y, groups = (*rows, None)[:3]
+        if self.frames:
+            return self.frames.source(x, y, _by_name(groups), spec)
+        if self.transformer is not None:  # As a named input, it reaches the network as it is.
+            x = {"features": transformed(self.transformer, x)}
+        elif is_frame(x):
+            x = array_of_frame(x)
+        named = {str(name): as_array(values) for name, values in _by_name(groups).items()}
+        return array_source(array_part(named_arrays(x) or as_array(x), as_array(y), named, spec, self.NAME), None)
 
 
 def _by_name(groups: Any) -> Mapping[Any, Any]:
