@@ -14,10 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import dpaudit
-from dpaudit.audits.predict.learnt import range_of
+from dpaudit.audits.predict.learnt import range_of, share_noise
+from dpaudit.audits.predict.unusual import check_cells
 from dpaudit.audits.predict.writing import Scores, as_csv
-from dpaudit.data.dataset import FIXED_KNOTS, Feature
+from dpaudit.data.dataset import FIXED_KNOTS, Feature, Layout
+from dpaudit.data.frames import table_of_frame
 from dpaudit.data.originals import Originals
+from dpaudit.training.checkpoint import open_header
 
 ADDED = ["prediction", "probability_no", "probability_yes"]
 
@@ -111,6 +114,19 @@ def test_a_few_rows_are_never_refused(release, new):
     assert (counts(result)["mass", "blank"], counts(result)["ward", "unseen"]) == (5, 5)
 
 
+def test_rare_categories_that_the_noise_hid_are_no_reason_to_refuse():
+    doctor = Feature(name="doctor", categories=["Who"], named=["Who"], buckets=16, shares=[1.0] + [0.0] * 17)
+    layout = Layout(kind="table", shape=(1,), classes=["no", "yes"], features=[doctor])
+    table = table_of_frame(pd.DataFrame({"doctor": ["Who"] * 40 + [f"D{n}" for n in range(60)]}))
+    assert check_cells(table, np.zeros((100, 1)), layout, 0.04, False, ()).unseen == 60
+    with pytest.raises(dpaudit.InputError, match="60 have a rare or unseen"):
+        check_cells(table, np.zeros((100, 1)), layout, 0.01, False, ())
+
+
+def test_the_noise_of_the_shares_is_found_in_the_ledger(release):
+    assert 0.001 < share_noise(open_header(release).privacy, 4) < 0.02
+
+
 def test_values_that_shrink_within_the_range_are_pointed_out(release, new):
     def codes(frame):
         return {each.code for each in dpaudit.predict(release, frame).notices}
@@ -133,6 +149,7 @@ def test_a_model_without_private_preprocessing(tmp_path, new):
         ({"knots": [50, 75, 100], "shares": [0.25, 0.5, 0.25, 0]}, [6, 149], [4, 0, 151]),
         ({"knots": [-100, -75, -50], "shares": [0.25, 0.5, 0.25, 0]}, [-6, -149], [-4, -151]),
         ({"knots": [0, 10, 1000], "shares": [0.9, 0.07, 0.03, 0]}, [-999, 4999], [-1001, 5001]),
+        ({"knots": [1, 50, 99], "shares": [0.25, 0.5, 0.25, 0]}, [0, 0.2], [0.05, -1]),
         ({"knots": [202401, 202412], "shares": [0, 0, 0]}, [202420], [2024, 202501]),
         ({"center": 0, "scale": 2}, [-17, 17], [-19, 19]),
         ({"low": 0, "high": 10, "declared": True}, [0, 19], [21]),

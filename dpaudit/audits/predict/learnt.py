@@ -1,14 +1,18 @@
-"""What a stored model knows of a numeric column. A release holds all of it, and so agrees with its checkpoint."""
+"""What a stored model knows of a column. A release holds all of it, and so agrees with its checkpoint."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from dpaudit.data.dataset import FIXED_KNOTS, Feature
+from dpaudit.privacy.statement import Privacy
 
 _DEVIATIONS = 3  # On each side of the center, for a model without knots.
 _LONGEST_TAIL = 4  # In widths of the range.
 _SHRUNK = 10
+_NEAR_ZERO = 1 / 20  # Of the range's other end.
+_ONLY_ZEROS = [-1.0, 0.0, 1.0]  # The knots of a column whose other values the noise hid.
 
 
 @dataclass(frozen=True)
@@ -30,16 +34,27 @@ class Range:
             floor = max(floor, self.low / _SHRUNK)
         if self.high < 0:
             ceiling = min(ceiling, self.high / _SHRUNK)
-        return values < floor, values > ceiling
+        # A count whose knots begin at 1 may well have been 0 now and then.
+        near, far = sorted((abs(self.low), abs(self.high)))
+        is_judged = (values != 0) | (near > far * _NEAR_ZERO)
+        return (values < floor) & is_judged, (values > ceiling) & is_judged
 
 
 def _margin(side: float, other: float) -> float:
     return (side + other) * (float(np.clip(side / other, 1, _LONGEST_TAIL)) if other else _LONGEST_TAIL)
 
 
+def share_noise(privacy: Privacy, columns: int) -> float:
+    """About the standard deviation of each of the stored `shares`, or 0 if the ledger does not tell."""
+    look = next((each for each in privacy.ledger or () if each.name == "centring"), None)
+    if look is None or not privacy.batch_size or not privacy.sample_rate:
+        return 0.0
+    return look.noise_multiplier * math.sqrt(columns) / (privacy.batch_size / privacy.sample_rate)
+
+
 def range_of(feature: Feature) -> Range | None:
     """None if nothing was learnt of the column, and nothing declared."""
-    if feature.knots == FIXED_KNOTS:
+    if feature.knots in (FIXED_KNOTS, _ONLY_ZEROS):
         return None
     if feature.knots:
         knots, shares = np.array(feature.knots), np.array((feature.shares or [])[:-1])

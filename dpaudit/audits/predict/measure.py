@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit import notices
+from dpaudit.audits.predict.learnt import share_noise
 from dpaudit.audits.predict.result import PredictResult, Unusual
 from dpaudit.audits.predict.unusual import check_cells
 from dpaudit.audits.predict.writing import Scores, writer_for
@@ -16,6 +17,7 @@ from dpaudit.data.dataset import Layout, Rows
 from dpaudit.data.frames import array_of_frame, is_frame, table_of_frame
 from dpaudit.data.originals import Originals, originals_of_frame, read_with_originals
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
 from dpaudit.files import check_outputs, write_atomically
@@ -57,7 +59,11 @@ def predict_rows(
     if records is not None and data.names_data:
         raise InputError("Pass either x or `data=`, not both.")
     if layout.column_names:
-        batch = _of_table(records, data, layout, allow_unusual, keeps_frame=out is not None)
+        table, originals = _table_of(records, data, layout, keeps_frame=out is not None)
+        rows = _encoded(table, data, layout)
+        noise = share_noise(stored.privacy, len(layout.features))
+        unusual = check_cells(table, rows.x, layout, noise, data.keep_case, allow_unusual)
+        batch = _Batch(rows, table.lines.tolist(), originals, unusual)
     else:
         batch = _of_arrays(records, data, layout)
     examples = predict(model, batch.rows, find_device(spec.stated.compute.device))
@@ -82,20 +88,22 @@ def predict_rows(
     )
 
 
-def _of_table(records: Any, data: DataSpec, layout: Layout, allowed: Sequence[str], keeps_frame: bool) -> _Batch:
+def _table_of(records: Any, data: DataSpec, layout: Layout, keeps_frame: bool) -> tuple[Table, Originals]:
     wanted = [*layout.column_names, *filter(None, [data.user])]
     if records is None:
-        table, originals = read_with_originals(data, wanted)
-    elif is_frame(records):
-        table = table_of_frame(records, wanted, data.decimal)
-        originals = originals_of_frame(records) if keeps_frame else _numbered(table.lines.tolist())
-    else:
+        return read_with_originals(data, wanted)
+    if not is_frame(records):
         raise InputError("A table model takes a DataFrame, since its columns match by name.")
+    table = table_of_frame(records, wanted, data.decimal)
+    return table, originals_of_frame(records) if keeps_frame else _numbered(table.lines.tolist())
+
+
+def _encoded(table: Table, data: DataSpec, layout: Layout) -> Rows:
     with notices.collect() as warnings:
         rows = unlabelled.rows_of_table(table, data, layout)
     # Only a checkpoint can tell an unseen category from a rare one. `check_cells` names both, as a release can.
     notices.repeat(each for each in warnings if each.code != "values-unseen")
-    return _Batch(rows, table.lines.tolist(), originals, check_cells(table, rows.x, layout, data.keep_case, allowed))
+    return rows
 
 
 def _of_arrays(records: Any, data: DataSpec, layout: Layout) -> _Batch:

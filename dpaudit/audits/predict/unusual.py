@@ -16,7 +16,8 @@ from dpaudit.data.table import Table
 from dpaudit.errors import InputError, listing
 
 _FEWEST_ROWS = 20  # Fewer say nothing of a column.
-_NOISE = 0.25  # How far a stored share may be off.
+_LEAST_DOUBT, _MOST_DOUBT = 0.25, 0.9  # How far a stored share may be off.
+_HIDDEN = 1.3  # A bucket whose stored share is zero may have held so many deviations of the noise.
 _CHANCE = 1e-4
 _SMALLER = 20
 _ROWS_LISTED = 20
@@ -31,17 +32,23 @@ class _Cells:
     mask: np.ndarray
     in_training: float | None  # Their share there, if the model holds it.
     at_most: float | None  # The share that training could explain, if anything is known of it.
+    hidden: float = 0.0  # A further share that the noise may have hidden.
 
 
-def check_cells(table: Table, x: np.ndarray, layout: Layout, keep_case: bool, allowed: Sequence[str]) -> Unusual:
-    """Warn of the unusual cells of `table`, which `x` encodes. The `allowed` columns are never refused."""
+def check_cells(
+    table: Table, x: np.ndarray, layout: Layout, noise: float, keep_case: bool, allowed: Sequence[str]
+) -> Unusual:
+    """Warn of the unusual cells of `table`, which `x` encodes. The `allowed` columns are never refused.
+
+    `noise` is the standard deviation of the layout's shares.
+    """
     found: dict[str, list[_Cells]] = {}
     for feature, values in zip(layout.features, x.T, strict=False):
         header = table.find(feature.name, "the model")
         if feature.categories is None:
             found[header] = _of_numbers(feature, values, header)
         else:
-            found[header] = _of_categories(feature, table.columns[header], keep_case)
+            found[header] = _of_categories(feature, table.columns[header], keep_case, noise)
     if layout.text:
         header = table.find(layout.text, "the model")
         column = table.columns[header]
@@ -76,7 +83,7 @@ def _of_numbers(feature: Feature, values: np.ndarray, header: str) -> list[_Cell
     return [*found, _Cells("far", is_far, None, at_that_end / 2)]
 
 
-def _of_categories(feature: Feature, column: Column, keep_case: bool) -> list[_Cells]:
+def _of_categories(feature: Feature, column: Column, keep_case: bool, noise: float) -> list[_Cells]:
     known = (feature.categories or []) if feature.named is None else feature.named
     is_other = column.match(known, keep_case) < 0
     is_blank = is_other & np.array([looks_missing(name) for name in column.names])[column.codes]
@@ -88,8 +95,9 @@ def _of_categories(feature: Feature, column: Column, keep_case: bool) -> list[_C
     if shares is None:  # A model without shares lists every category that it has seen, or that was declared.
         return [*found, _Cells("unseen", is_other & ~is_blank, None, 0.0 if feature.named is None else None)]
     if feature.buckets:
-        rare_share = sum(shares[len(known) + 1 :])
-        return [*found, _Cells("unseen", is_other & ~is_blank, rare_share, rare_share)]
+        buckets = shares[len(known) + 1 :]
+        hidden = buckets.count(0) * _HIDDEN * noise
+        return [*found, _Cells("unseen", is_other & ~is_blank, sum(buckets), sum(buckets), hidden)]
     # Without buckets, blanks and undeclared categories share a slot, so its share explains the two together.
     return [_Cells("blank", is_blank, None, blank_share), _Cells("unseen", is_other & ~is_blank, None, 0.0)]
 
@@ -101,14 +109,15 @@ def _is_mostly_unusual(found: list[_Cells]) -> bool:
         return False
     if any(each.at_most is None and each.mask.all() for each in found):
         return True
-    known = [(int(each.mask.sum()), each.at_most) for each in found if each.at_most is not None]
-    together = (sum(rows for rows, _ in known), sum(share for _, share in known))
-    # Each kind is also judged alone: a column that was half blank in training may now be half unseen and half far.
-    return any(_is_beyond(rows, total, share) for rows, share in [together, *known])
+    known = [each for each in found if each.at_most is not None]
+    # Each kind is also judged alone, since a column that was mostly blank in training may now be mostly unseen.
+    return any(_is_beyond_training(kinds, total) for kinds in [known, *([each] for each in known)])
 
 
-def _is_beyond(rows: int, total: int, usual: float) -> bool:
-    if rows / total - usual <= max((1 - usual) / 2, _NOISE):
+def _is_beyond_training(kinds: list[_Cells], total: int) -> bool:
+    rows, usual = sum(int(each.mask.sum()) for each in kinds), sum(each.at_most or 0.0 for each in kinds)
+    doubt = np.clip(sum(each.hidden for each in kinds if each.mask.any()), _LEAST_DOUBT, _MOST_DOUBT)
+    if rows / total - usual <= max((1 - usual) / 2, doubt):
         return False
     return bool(special.bdtrc(rows - 1, total, usual) < _CHANCE)
 

@@ -51,8 +51,8 @@ def _text_cell(page: Any, text: str, row: int) -> Any:
             f"A sheet cannot hold {text[:40]!r}, for its row {row}: it has a control character, "
             f"or over {_LONGEST_TEXT:,} characters. {_REMEDY}"
         )
-    if not text:
-        return None
+    if not text.startswith(("=", "#")):
+        return text or None
     cell = WriteOnlyCell(page, text)
-    cell.data_type = "s"  # Or text that begins with = would be a formula.
+    cell.data_type = "s"  # openpyxl would take it for a formula or an error.
     return cell
