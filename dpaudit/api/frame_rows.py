@@ -71,7 +71,7 @@ def frame_reader(x: Any, model: Any, settings: Settings) -> FrameReader | None:
         return None
     from dpaudit.models.factory import is_factory
 
-    layout, trained = _stored(settings.init if model is None else model, settings.trust)
+    layout, trained = _stored(settings.init if model is None else model, settings)
     if layout is not None:
         return FrameReader(trained if isinstance(model, str) else None) if kind_of(layout).has_columns else None
     is_own = model is not None or settings.init or is_factory(settings.arch)
@@ -80,20 +80,20 @@ def frame_reader(x: Any, model: Any, settings: Settings) -> FrameReader | None:
     return None
 
 
-def _stored(model: Any, trust: bool) -> tuple[Layout | None, DataSpec | None]:
+def _stored(model: Any, settings: Settings) -> tuple[Layout | None, DataSpec | None]:
     """What a model that dpaudit trained expects, and how a checkpoint's data was read."""
     if model is None:
         return None, None
     from dpaudit.models.classifier import Classifier
     from dpaudit.models.model_files import open_model_file
-    from dpaudit.training.checkpoint import is_ours, open_header
+    from dpaudit.training.checkpoint import is_ours, restore
 
     if isinstance(model, Classifier):
         return model.spec.layout, None
-    if not isinstance(model, str) or not is_ours(open_model_file(model, trust)):
+    if not isinstance(model, str) or not is_ours(file := open_model_file(model, settings.trust)):
         return None, None
-    header = open_header(model)
-    return header.model.layout, header.origin.options if header.origin else None
+    stored = restore(file, model, settings.arch, settings.trust)
+    return stored.model.spec.layout, stored.provenance.spec if stored.provenance else None
 
 
 def label_of(x: Any, y: Any, asked: str | None) -> str:

@@ -50,7 +50,7 @@ def test_groups_follow_the_rows_that_have_a_label(trained):
     "call",
     [
         lambda: dpaudit.train(None, X[:1200], Y[:1200], test=(X[1200:], Y[1200:]), **QUICK),
-        lambda: dpaudit.train(None, X, Y, init="m.safetensors", **QUICK),
+        lambda: dpaudit.train(None, X, Y, init="m.safetensors", **QUICK | {"epsilon": 16}),
         lambda: dpaudit.fnr(None, X, Y),
         lambda: dpaudit.exposure(X, Y),
         lambda: dpaudit.attack("m.pt", X[1200:], Y[1200:], radius=0.1, attack_steps=1),
