@@ -29,6 +29,7 @@ from dpaudit.config.privacy_options import (
     MembershipOptions,
     ScriptOptions,
 )
+from dpaudit.config.scoring_options import ScoringOptions
 from dpaudit.config.training_options import ModelOptions, PrivacyOptions, RecipeOptions, RemedyOptions, SaveOptions
 
 # Options that exclude each other. One given as a flag replaces any of its rivals in the config.
@@ -60,6 +61,7 @@ class Settings(
     BaselineOptions,
     DisparityOptions,
     PredictionOptions,
+    ScoringOptions,
     AttackOptions,
     PretrainOptions,
     SearchOptions,

@@ -159,7 +159,7 @@ def array_part(
         x = x.astype(np.float32, copy=False)
     columns = {}
     for title, values in {
-        "y": _class_indices(y),
+        "y": class_indices(y),
         **{f"group {k}": v for k, v in groups.items()},
     }.items():
         values = np.asarray(values)
@@ -177,7 +177,8 @@ def array_part(
     return Part(x, labels, groups, is_whole_numbered=is_whole, written_labels=written)
 
 
-def _class_indices(y: np.ndarray) -> np.ndarray:
+def class_indices(y: np.ndarray) -> np.ndarray:
+    """One-hot labels as each one's index. Others are left as they are."""
     if y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "buif" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         notices.warn("labels-one-hot")
         return y.argmax(1)

@@ -38,7 +38,7 @@ def load_source(spec: DataSpec, layout: Layout | None = None) -> Source:
         return source
     if layout is None and not kind_of(source).has_columns:
         layout = Layout(kind=source.kind, shape=source.main.array.shape[1:], classes=[])
-    alike = _with_same_bins(spec, source.main).replace(bounds=source.deep_range or spec.bounds)
+    alike = with_same_bins(spec, source.main).replace(bounds=source.deep_range or spec.bounds)
     other = read_source(spec.test_data, alike, layout)
     main, test = source.main, other.test or other.main
     if isinstance(main.features, Table) and isinstance(test.features, Table):
@@ -53,7 +53,7 @@ def _read_again(spec: DataSpec, shape: tuple[int, ...]) -> Source:
     return load_source(spec.replace(pad=0), Layout(kind="image", shape=shape, classes=[]))
 
 
-def _with_same_bins(spec: DataSpec, main: Part) -> DataSpec:
+def with_same_bins(spec: DataSpec, main: Part) -> DataSpec:
     """Quantile bins must not be computed afresh on the test file, or the groups would differ."""
     groups = {name_key(title): group for title, group in main.groups.items()}
     bins = dict(spec.bin)

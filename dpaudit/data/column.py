@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.data.names import DASHES, MISSING, name_key, sort_names, trimmed, value_key
+from dpaudit.data.names import DASHES, MISSING, name_key, sort_names, trimmed
+from dpaudit.data.spellings import typed_key
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,9 @@ class Column:
     def match(self, names: Sequence[str], keep_case: bool = False) -> np.ndarray:
         """As `lookup`, for names that another program may have written: `True` also finds `1`."""
         own = Column(np.arange(len(self.names)), self.names).lookup(names, keep_case)
-        by_value = {value_key(name): index for index, name in enumerate(names)}
+        by_value = {typed_key(name): index for index, name in enumerate(names)}
         for position in np.flatnonzero(own < 0):
-            own[position] = by_value.get(value_key(self.names[position]), -1)
+            own[position] = by_value.get(typed_key(self.names[position]), -1)
         return own[self.codes]
 
     def rename(self, new_name: Callable[[str], str]) -> "Column":

@@ -137,7 +137,7 @@ def _undeclared_features(
             feature = _numeric(part, name, is_exact=survey is None)
         else:
             column = _folded(table.columns[name], name, keep_case)
-            feature = Feature(name=name, categories=_categories_in(column), buckets=_BUCKETS)
+            feature = Feature(name=name, categories=_categories_in(column), buckets=_BUCKETS, hashes_unpadded=True)
             if survey and look:
                 counts = dict(zip(column.names, np.bincount(column.codes, weights, len(column.names)), strict=True))
                 feature = feature.replace(named=sort_names(set(look.common(counts | {MISSING: 0}))))

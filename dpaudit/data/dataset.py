@@ -110,6 +110,7 @@ class Feature(Record):
     scale: float = Field(default=1.0, gt=0)
     declared: bool = False  # Its range or categories came from the user, not from the rows.
     buckets: int | None = Field(default=None, ge=1, le=1024)  # Categories that are not listed are hashed into these.
+    hashes_unpadded: bool | None = None  # A date or fraction has one bucket, whichever format spelt it.
     # What private preprocessing learnt:
     knots: list[float] | None = Field(default=None, min_length=2)
     named: list[str] | None = None  # The categories that are common enough for a slot of their own.

@@ -9,6 +9,7 @@ from dpaudit.data.column import Column
 from dpaudit.data.dataset import Feature
 from dpaudit.data.names import looks_missing, name_key, value_key
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.spellings import without_padding
 from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 
@@ -61,6 +62,8 @@ def _offset(name: str, feature: Feature) -> int:
     """0 for a missing value, and from 1 for each bucket."""
     if not feature.buckets or looks_missing(name):
         return 0
+    if feature.hashes_unpadded:
+        name = without_padding(name)
     return 1 + zlib.crc32(value_key(name_key(name)).encode(errors="replace")) % feature.buckets
 
 

@@ -13,7 +13,7 @@ from dpaudit.data.delimited import split_rows
 from dpaudit.data.names import name_key
 from dpaudit.data.spec import TableSpec
 from dpaudit.data.table import Table, header_key
-from dpaudit.data.table_formats import ZIP, parquet_columns, sheet_rows, unzipped
+from dpaudit.data.table_formats import PARQUET, ZIP, parquet_columns, sheet_rows, unzipped
 from dpaudit.data.table_rows import Body, Rows, find_header
 from dpaudit.errors import InputError
 from dpaudit.files import read_bytes
@@ -21,16 +21,25 @@ from dpaudit.text import decode_text
 
 
 def read_table(
-    path: str, spec: TableSpec, wanted: Sequence[str] = (), only_wanted: bool = False, dropped: Sequence[str] = ()
+    path: str,
+    spec: TableSpec,
+    wanted: Sequence[str] = (),
+    only_wanted: bool = False,
+    dropped: Sequence[str] = (),
+    to_score: bytes | None = None,
 ) -> Table:
-    """Read `path`, whose type is told from its contents. `wanted` headers help to find the header row."""
+    """Read `path`, whose type is told from its contents. `wanted` headers help to find the header row.
+
+    `to_score` is the content of a file of rows to score. A row that holds only an id is then a record, and the columns
+    that are not wanted need no names.
+    """
     name = "standard input" if path == "-" else path
-    content = read_bytes(path)
+    content = read_bytes(path) if to_score is None else to_score
     if content.startswith(ZIP):
         content = unzipped(content, name)
     unneeded = set(map(header_key, dropped)) - set(map(header_key, wanted))
     separator, decimal, is_guess = None, spec.decimal, False
-    if content.startswith(b"PAR1"):
+    if content.startswith(PARQUET):
         header, columns, lines = parquet_columns(content, name, wanted if only_wanted else ())
         return Table(name, _name_columns(header, columns, name, unneeded), lines, ".")
     if content.startswith(b"\xd0\xcf\x11\xe0"):
@@ -44,8 +53,10 @@ def read_table(
     del content
     header, rows = find_header(rows, name, wanted, spec.columns)
     keep = _columns_to_keep(header, wanted if only_wanted else ())
-    body = Body(name, header)
+    body = Body(name, header, keeps_lone_cells=to_score is not None)
     columns, lines = _records(body, rows, keep)
+    if to_score is not None:
+        unneeded = set(map(header_key, header)) - set(map(header_key, wanted))
     named = _name_columns([header[i] for i in keep], columns, name, unneeded)
     if is_guess:
         _refuse_garbled_merges(named, name)
@@ -104,7 +115,7 @@ def _name_columns(header: list[str], columns: list[Column], name: str, unneeded:
     named: dict[str, Column] = {}
     for position, (title, column) in enumerate(zip(header, columns, strict=True), 1):
         if not title:
-            if any(value.strip() for value in column.names):
+            if "" not in unneeded and any(value.strip() for value in column.names):
                 notices.warn("column-unnamed", position=position, file=name)
         elif title not in named:
             named[title] = column

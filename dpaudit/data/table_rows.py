@@ -75,6 +75,7 @@ class Body:
 
     name: str
     header: list[str]
+    keeps_lone_cells: bool = False  # Whether a row of one cell that does not read as a note is a record.
     skipped: list[int] = field(default_factory=list)  # Line numbers.
     doubtful: dict[int, str] = field(default_factory=dict)  # From a line number to its first cell.
 
@@ -131,6 +132,8 @@ class Body:
                 is_record[np.searchsorted(lines, line)] = True
             elif _is_total(text) or text.startswith("#") or (line > last and _reads_as_note(text)):
                 self.skipped.append(line)
+            elif self.keeps_lone_cells:
+                is_record[np.searchsorted(lines, line)] = True
             else:
                 unexplained.append(line)
         if self.skipped:

@@ -28,13 +28,18 @@ def read_table_source(path: str, spec: DataSpec) -> Source:
         [spec.label or "", *spec.group, *filter(None, [spec.text])],
         dropped=[name for name in spec.drop if name != spec.user],
     )
+    return table_source(table, spec)
+
+
+def table_source(table: Table, spec: DataSpec) -> Source:
+    """The same, of a table that has been read."""
     if spec.label is None:
-        raise InputError(f"Name the column to predict with --label. {path} has {listing(table.columns, 20)}.")
+        raise InputError(f"Name the column to predict with --label. {table.name} has {listing(table.columns, 20)}.")
     label = table.find(spec.label, "--label")
     written = table.columns[label]
     table, labels = labelled_rows(table, label, spec)
     user = table.find(spec.user, "--user") if spec.user else None
-    users = read_users(table.columns[user], path, spec) if user else None
+    users = read_users(table.columns[user], table.name, spec) if user else None
     if not spec.has_users:
         slips.warn_of_repeated_people(table, {label, *(table.find(name, "--group") for name in spec.group)})
     part = Part(table, labels, read_groups(table, spec), users, written_labels=table.columns[label])

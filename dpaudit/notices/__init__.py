@@ -33,6 +33,9 @@ class _Wording(Formatter):
     def format_field(self, value: Any, format_spec: str) -> str:
         if format_spec.startswith("list"):
             return listing(value, int(format_spec.removeprefix("list")))
+        if format_spec == "counts":
+            rest = f" and {len(value) - 8:,} more" if len(value) > 8 else ""
+            return ", ".join(f"{count:,} in {name!r}" for name, count in value[:8]) + rest
         if format_spec == "and":
             return " and ".join(value)
         return format(value, format_spec)

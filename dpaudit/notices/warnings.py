@@ -1,4 +1,7 @@
-"""The English of every warning. `{names:list4}` quotes up to four names, and `{flags:and}` joins them all."""
+"""The English of every warning. `{names:list4}` quotes up to four names, and `{flags:and}` joins them all.
+
+`{columns:counts}` gives up to eight pairs of a name and its count.
+"""
 
 WARNINGS = {
     # Text and tables.
@@ -61,8 +64,30 @@ WARNINGS = {
         "Column {column!r} was read as an amount, but its numbers behave like codes. "
         "--categorical reads them as categories, from which the model can learn more."
     ),
+    "rows-unseen": "{rows:,} of {total:,} rows have a rare or unseen category: {columns:counts}.",
+    "rows-with-blanks": "{rows:,} of {total:,} rows have a blank: {columns:counts}.",
+    "rows-far": (
+        "{rows:,} of {total:,} rows have a number far outside the range that the model learnt: {columns:counts}. "
+        "Check the units."
+    ),
+    "rows-all-blank": (
+        "{rows:,} of {total:,} rows hold nothing that the model uses, so their prediction says nothing about them: "
+        "line(s) {lines:list8}."
+    ),
+    "rows-empty": "Left out {rows:,} empty row(s) of {file}, on line(s) {lines:list8}.",
+    "column-small": (
+        "Nearly all of column {column!r} is {size:g} or less in size, where training had about {usual:g}. "
+        "Check the units."
+    ),
+    "columns-by-position": (
+        "The model was trained on an array, so the data frame's columns were taken in order, and not by name."
+    ),
+    "formulas-quoted": (
+        "{cells:,} cell(s) that a spreadsheet would run as a formula now begin with a quote. "
+        "An --out of .xlsx or .parquet keeps them as they were."
+    ),
     "column-mixed": "Column {column!r} mixes numbers and text, so it was read as categories.",
-    "values-unseen": "Column {column!r} has values that the model never saw, and knows nothing of: {values:list4}.",
+    "values-unseen": "Column {column!r} has values that were rare or absent in training: {values:list4}.",
     "spellings-merged": (
         "In {where}, spellings that differ only in case, spaces or how a number is written were merged: "
         "{spellings:list6}. --keep-case keeps letter case and leading zeros apart."

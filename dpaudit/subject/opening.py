@@ -1,5 +1,6 @@
 """From a model file, ours or anyone's, to a subject."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,14 @@ from dpaudit.data.kinds import kind_of
 from dpaudit.data.provenance import reload
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError, listing
-from dpaudit.models.classifier import ModelSpec, build_classifier
+from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 from dpaudit.models.factory import is_factory
 from dpaudit.models.ids import layout_with_ids
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.models.probing import plain_copy, set_eval, wrap_network
 from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
 from dpaudit.privacy.history import History
+from dpaudit.privacy.statement import Privacy
 from dpaudit.subject.spec import OpeningSpec
 from dpaudit.subject.subject import Subject
 from dpaudit.training.checkpoint import Stored, is_ours, restore
@@ -38,6 +40,10 @@ def open_subject(model: Any, spec: OpeningSpec, source: Source | None = None, ac
 def _opened(model: Any, spec: OpeningSpec, source: Source | None, accountant: Any) -> Subject:
     find_device(spec.stated.compute.device)
     choice = spec.stated.model
+    if isinstance(model, Classifier) and source and kind_of(source).has_columns:
+        refuse_accountant(accountant)
+        privacy = Privacy.unknown("it was given as a module, and not as its file")
+        return _stored_subject(type(model).__name__, Stored(copy.deepcopy(model), privacy), spec, source)
     if isinstance(model, nn.Module):
         return _foreign_subject(type(model).__name__, plain_copy(model), spec, source, read_history(accountant))
     if not isinstance(model, str):
