@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from dpaudit import progress
-from dpaudit.attacks.box import box_for
+from dpaudit.attacks.box import TableBox, box_for
+from dpaudit.attacks.knots import MOST_COLUMNS, knot_pass
 from dpaudit.attacks.pgd import cross_entropy_pass, margin_pass
 from dpaudit.attacks.search import Search, Threat
 from dpaudit.attacks.spec import AttackSpec
@@ -58,7 +59,9 @@ class _Campaign:
         assert clean.loss is not None
         self.model, self.rows, self.clean, self.spec, self.device = model, rows, clean, spec, device
         self.prediction, self.loss = clean.prediction.copy(), clean.loss.copy()
-        self.stages = PGD_STAGES | STRONG_STAGES if spec.strength == "strong" else PGD_STAGES
+        self.has_knots = model.spec.is_builtin and any(each.knots for each in model.spec.layout.features)
+        self.stages = PGD_STAGES | ({"knots": knot_pass} if self.has_knots else {})
+        self.stages |= STRONG_STAGES if spec.strength == "strong" else {}
         sample = self._floats(np.arange(min(4, len(rows))))
         self.chunk = (
             32
@@ -78,8 +81,10 @@ class _Campaign:
             has_no_gradient = np.zeros(len(self.rows), bool)
             for name in self.stages:
                 before = int(self.standing.sum())
-                has_no_gradient |= self._run_stage(name, threat)
+                has_no_gradient |= self._run_stage(name, threat, self._targets(name, threat, has_no_gradient))
                 broken_by[name] = before - int(self.standing.sum())
+            # The curves through the knots have level stretches, which hide nothing from the search along them.
+            has_no_gradient &= not self.has_knots
             masking = self._masking(has_no_gradient[self.standing], broken_by.get("square", 0))
         loss = None if self.spec.accuracy_only else self.loss.copy()
         examples = replace(
@@ -87,11 +92,17 @@ class _Campaign:
         )
         return Attacked(threat.radius, examples, broken_by, masking)
 
-    def _run_stage(self, name: str, threat: Threat) -> np.ndarray:
+    def _takes_everyone(self, name: str) -> bool:
+        """Only the first stage looks for the highest loss; the others need just the survivors."""
+        return name == "pgd" and not self.spec.accuracy_only
+
+    def _targets(self, name: str, threat: Threat, has_no_gradient: np.ndarray) -> np.ndarray:
+        if name == "knots" and isinstance(threat.box, TableBox) and len(threat.box.columns) > MOST_COLUMNS:
+            return np.flatnonzero(self.standing & has_no_gradient)
+        return np.arange(len(self.rows)) if self._takes_everyone(name) else np.flatnonzero(self.standing)
+
+    def _run_stage(self, name: str, threat: Threat, targets: np.ndarray) -> np.ndarray:
         """Returns which records showed no gradient."""
-        # Only the first stage looks for the highest loss; the others need just the survivors.
-        takes_everyone = name == "pgd" and not self.spec.accuracy_only
-        targets = np.arange(len(self.rows)) if takes_everyone else np.flatnonzero(self.standing)
         has_no_gradient = np.zeros(len(self.rows), bool)
         title = f"Attacking at {threat.radius:.4g} ({name})"
         with torch_seeded(self.spec.seed % 2**63), progress.task(title, len(targets)) as update:
@@ -100,7 +111,7 @@ class _Campaign:
                 y = torch.from_numpy(self.rows.y[part]).to(self.device)
                 search = Search(self.model, threat, self._floats(part), y)
                 with fast_stems(self.model), input_gradients(self.model):
-                    self.stages[name](search, self.spec.steps, not takes_everyone)
+                    self.stages[name](search, self.spec.steps, not self._takes_everyone(name))
                 self._keep_worst(part, search)
                 has_no_gradient[part] = search.flat.cpu().numpy()
                 update(start + len(part), "")
