@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpaudit.data.people import FEW_REPEATS, is_code, names_person, repeats
 from dpaudit.data.slips import names_identifier
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table, header_key
@@ -20,15 +21,17 @@ _WORDS_OF_TEXT = 4
 
 @dataclass(frozen=True)
 class Roles:
-    """`binned` are the groups that hold numbers."""
+    """`binned` are the groups that hold numbers, and `codes` the numbers that stand for categories."""
 
     label: str
     has_two_classes: bool
     groups: list[str]
     binned: list[str]
     dropped: list[str]
+    codes: list[str]
     user: str | None
     text: str | None
+    set_aside: tuple[str, ...] = ()  # Guesses that the table did not bear out, each with the reason.
 
 
 def guess_roles(table: Table, spec: DataSpec) -> Roles:
@@ -37,9 +40,10 @@ def guess_roles(table: Table, spec: DataSpec) -> Roles:
     others = [name for name in table.columns if name != label]
     groups = [table.find(name, "--group") for name in spec.group] or [name for name in others if _GROUPS.search(name)]
     binned = [name for name in groups if _distinct(table, name) > _FEW_VALUES and not table.parse(name)[1].any()]
-    identifiers = [name for name in others if names_identifier(name) and name not in groups]
-    repeating = [name for name in identifiers if 10 <= _distinct(table, name) < 0.9 * len(table)]
-    user = table.find(spec.user, "--user") if spec.user else next(iter(repeating), None)
+    named = [name for name in others if (names_identifier(name) or names_person(name)) and name not in groups]
+    codes = [name for name in named if is_code(name, table.columns[name])]
+    identifiers = [name for name in named if name not in codes]
+    user = table.find(spec.user, "--user") if spec.user else _user(table, others, groups)
     texts = [name for name in others if name not in identifiers and _is_text(table, name)]
     return Roles(
         label=label,
@@ -47,9 +51,18 @@ def guess_roles(table: Table, spec: DataSpec) -> Roles:
         groups=groups,
         binned=binned,
         dropped=[name for name in identifiers if name != user] + texts[1:],
+        codes=[name for name in codes if name != user and not table.parse(name)[1].any()],
         user=user,
         text=next(iter(texts), None),
     )
+
+
+def _user(table: Table, others: list[str], groups: list[str]) -> str | None:
+    """A column that is named after people comes first. Then the one with the most values, as stores hold customers."""
+    repeating = [
+        name for name in others if name not in groups and len(repeats(name, table.columns[name])) >= FEW_REPEATS
+    ]
+    return max(repeating, key=lambda name: (names_person(name), _distinct(table, name)), default=None)
 
 
 def _distinct(table: Table, name: str) -> int:
@@ -66,7 +79,7 @@ def _label(table: Table) -> str:
         raise InputError(
             f"No column of {table.name} looks like classes. Name one of {listing(table.columns, 20)} with --label."
         )
-    return named[0] if named else with_classes[-1]
+    return named[0] if named else ([name for name in with_classes if not names_identifier(name)] or with_classes)[-1]
 
 
 def _is_text(table: Table, name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from dpaudit import notices
 from dpaudit.audits.scaffold.result import ScaffoldResult
 from dpaudit.audits.scaffold.roles import Roles, guess_roles
+from dpaudit.audits.scaffold.trial import QUARTILES, tried
 from dpaudit.data.sources import is_builtin, is_table, read_source
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table_reader import read_table
@@ -54,7 +55,7 @@ def _roles(spec: DataSpec) -> Roles | None:
             "again below. If it is a header, pass --label; if not, pass --columns."
         )
     notices.repeat(warnings)
-    return guess_roles(table, spec)
+    return tried(guess_roles(table, spec), spec)
 
 
 def _quoted(value: Any) -> str:
@@ -73,10 +74,12 @@ def _config(spec: DataSpec, roles: Roles | None, path: str) -> str:
     if spec.test_data:
         lines.append(f"test_data: {located(spec.test_data)}")
     else:
-        lines.append("# test_data: test.csv  # Without test rows, a fifth of each class is held out.")
+        lines.append("# test_data: test.csv  # Without test rows, about a fifth is held out.")
     lines += [f"{name}: {_quoted(getattr(spec, name))}" for name in _HOW_WRITTEN if name in spec.model_fields_set]
     if roles:
         lines += _column_lines(roles)
+    else:  # Of arrays and images, only what the user has named.
+        lines += [f"{name}: {_quoted(getattr(spec, name))}" for name in ("group", "user") if getattr(spec, name)]
     lines += [
         "",
         "epsilon: 3  # Lower is more private.",
@@ -92,8 +95,12 @@ def _column_lines(roles: Roles) -> list[str]:
     lines = [f"label: {_quoted(roles.label)}  # The column to predict."]
     lines.append(f"group: {_quoted(roles.groups)}  # Whose accuracy is compared. They are inputs too, unless dropped.")
     if roles.binned:
-        lines.append(f"bin: {_quoted(dict.fromkeys(roles.binned, 4))}  # Into quartiles. A list gives edges instead.")
+        lines.append(
+            f"bin: {_quoted(dict.fromkeys(roles.binned, QUARTILES))}  # Into quartiles. A list gives edges instead."
+        )
     lines.append(f"drop: {_quoted(roles.dropped)}  # Columns that the model must not see.")
+    if roles.codes:
+        lines.append(f"categorical: {_quoted(roles.codes)}  # Numbers that are codes, and not amounts.")
     if roles.text:
         lines.append(f"text: {_quoted(roles.text)}  # Free text, which a frozen encoder embeds.")
     if roles.user:
@@ -113,14 +120,14 @@ def _policy(has_groups: bool, has_two_classes: bool, roles: Roles | None) -> str
         "forbid_caveats: [seeded, columns-from-data]",
         "min_slice_size: 100  # Smaller slices are listed and left out, since their intervals would decide nothing.",
         "min_accuracy: 0.70",
-        "max_privacy_cost: 0.05  # The accuracy lost to privacy.",
+        "max_privacy_cost: 0.05  # The accuracy lost to privacy. A cost rule trains a few more runs.",
         "max_privacy_cost_gap: 0.15  # How unevenly the classes and groups may bear that loss.",
     ]
     if has_groups:
         lines.append("min_group_accuracy: 0.60")
     if has_groups and has_two_classes:
         lines.append(
-            "# min_demographic_parity_ratio: 0.8  # Four fifths. It suits tasks where groups should be picked alike."
+            "# min_demographic_parity_ratio: 0.8  # Four fifths. It needs the favourable outcome as `positive`."
         )
     if roles and roles.groups:
         lines += ["# columns:", f"#   {_quoted(roles.groups[0])}: {{max_group_gap: 0.1}}"]
@@ -134,7 +141,8 @@ def _guesses(spec: DataSpec, roles: Roles | None) -> list[str]:
         "The label": None if spec.label else roles.label,
         "The groups": None if spec.group else roles.groups,
         "Left out": roles.dropped,
+        "Codes": roles.codes,
         "The text": roles.text,
         "The user": None if spec.user else roles.user,
     }
-    return [f"{role}: {_quoted(value)}" for role, value in guessed.items() if value]
+    return [f"{role}: {_quoted(value)}" for role, value in guessed.items() if value] + list(roles.set_aside)
