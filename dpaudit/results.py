@@ -32,6 +32,7 @@ class Check(Record):
     scope: str | None = None  # The one column or slice that the policy set this limit for.
     left_out: list[str] | None = None  # The slices under the policy's least size.
     more_rows: int | None = None  # About so many more test rows would decide it.
+    paired: bool | None = None  # Against an earlier report: whether the two were compared row by row.
 
 
 class Problem(Record):

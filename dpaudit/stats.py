@@ -50,24 +50,36 @@ def clearly_below(ci: Interval | None, value: float) -> bool:
     return ci is not None and ci[1] < value
 
 
-def gap_interval(values: np.ndarray, limits: Callable[[float], Limits], are_independent: bool = True) -> Interval:
+def gap_interval(
+    values: np.ndarray,
+    limits: Callable[[float], Limits],
+    are_independent: bool = True,
+    by_run: np.ndarray | None = None,
+) -> Interval:
     """An interval for max - min of some estimates, honest though the extremes were picked.
 
     `limits(tail)` gives each estimate's own limits, and each pair's are combined by Newcombe's rule.
     The lower end is a claim about whichever pair looks widest, so it is corrected for all k(k-1) pairs.
     The upper end only has to hold for the one pair that is truly widest, so it needs no correction.
     Estimates that are not independent could err in opposite directions, so their margins are added in full.
+    Training again often moves two slices apart, so the spread in `by_run` is taken of each pair's difference.
     """
     k = len(values)
     combine = np.hypot if are_independent else np.add
-    strict_low, strict_high = limits(TAIL / (k * (k - 1)))
+    strict_tail = TAIL / (k * (k - 1))
+    strict_low, strict_high = limits(strict_tail)
     low, high = limits(TAIL)
     least = most = 0.0
     for i in range(k):
         others = np.arange(k) != i
         difference = values[i] - values
-        least = max(least, (difference - combine(values[i] - strict_low[i], strict_high - values)).max())
-        most = max(most, (difference + combine(high[i] - values[i], values - low))[others].max())
+        below = combine(values[i] - strict_low[i], strict_high - values)
+        above = combine(high[i] - values[i], values - low)
+        if by_run is not None:
+            apart = by_run[:, [i]] - by_run
+            below, above = np.hypot(below, _margin_of_mean(apart, strict_tail)), np.hypot(above, _margin_of_mean(apart))
+        least = max(least, (difference - below).max())
+        most = max(most, (difference + above)[others].max())
     return float(least), float(most)
 
 
@@ -105,17 +117,20 @@ def margin_between_runs(first: Sequence[float], second: Sequence[float], tail: f
     return float(special.stdtrit(freedom, 1 - tail) * np.sqrt(variances.sum()))
 
 
+def _margin_of_mean(by_run: np.ndarray, tail: float = TAIL) -> np.ndarray:
+    return special.stdtrit(len(by_run) - 1, 1 - tail) * by_run.std(0, ddof=1) / np.sqrt(len(by_run))
+
+
 def mean_interval(values: ArrayLike) -> Interval:
     """Student's interval for the mean of two or more independent runs."""
     runs = np.asarray(values, float)
-    half = special.stdtrit(len(runs) - 1, 1 - TAIL) * runs.std(ddof=1) / np.sqrt(len(runs))
+    half = _margin_of_mean(runs)
     return float(runs.mean() - half), float(runs.mean() + half)
 
 
 def widen_for_runs(rows: Limits, by_run: np.ndarray, least: float, tail: float = TAIL, most: float = 1.0) -> Limits:
     """Add the spread between training runs to limits that cover only the choice of test rows."""
-    runs, mean = len(by_run), by_run.mean(0)
-    half = special.stdtrit(runs - 1, 1 - tail) * by_run.std(0, ddof=1) / np.sqrt(runs)
+    mean, half = by_run.mean(0), _margin_of_mean(by_run, tail)
     low, high = mean - np.hypot(mean - rows[0], half), mean + np.hypot(rows[1] - mean, half)
     return np.maximum(low, least), np.minimum(high, most)
 
@@ -124,6 +139,11 @@ def widen_for_seeds(rows: Interval, by_seed: ArrayLike, least: float, most: floa
     """The same for one figure."""
     low, high = widen_for_runs((np.array(rows[0]), np.array(rows[1])), np.asarray(by_seed, float), least, most=most)
     return float(low), float(high)
+
+
+def covering(first: Interval, second: Interval) -> Interval:
+    """The shortest interval that holds both."""
+    return min(first[0], second[0]), max(first[1], second[1])
 
 
 def rounded_up(bound: float) -> str:

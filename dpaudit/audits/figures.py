@@ -6,6 +6,7 @@ from dpaudit.audits.disparity.result import Disparity
 from dpaudit.audits.fnr.result import Fnr
 from dpaudit.audits.membership.result import Membership
 from dpaudit.audits.robustness.result import Robustness
+from dpaudit.data.column import Column
 from dpaudit.privacy.statement import Privacy
 
 
@@ -18,3 +19,4 @@ class Figures:
     fnr: Fnr | None = None
     attack: Robustness | None = None
     membership: Membership | None = None
+    groups: dict[str, Column] | None = None  # Of the rows, for --min-cell, if `disparity` is not there to show them.

@@ -34,7 +34,9 @@ class BaselineOptions(Options):
 class DisparityOptions(Options):
     """Disparity"""
 
-    positive: Text | None = option(None, "CLASS", "The positive one of two classes. By default the last.")
+    positive: Text | None = option(
+        None, "CLASS", "The positive class: by default the last of two. For the ratio rules, the favourable outcome."
+    )
     show_images: Annotated[int, Field(ge=0, le=60)] = option(
         0, "N", "Put up to N images that privacy broke in HTML and picture reports. They are private data."
     )
@@ -48,7 +50,7 @@ class PredictionOptions(Options):
     baseline_prediction: Text | None = option(None, "COL", "Its column of a non-private model's predictions.")
     score: Text | None = option(None, "COL", "Its column of the positive class's probability, for AUC and calibration.")
     baseline_score: Text | None = option(None, "COL", "The same, of the non-private model.")
-    threshold: Number | None = option(None, "T", "Read predictions as scores, positive from T upward.")
+    threshold: Number | None = option(None, "T", "Predict the positive class from a score or probability of T upward.")
 
 
 class AttackOptions(Options):

@@ -27,6 +27,13 @@ class Scored(NamedTuple):
         return cls(logits.argmax(1), loss, special.softmax(logits, axis=1).astype(np.float32))
 
 
+class RowKey(NamedTuple):
+    """A digest that only the holder of some rows can compute, and an order in which to list them."""
+
+    secret: bytes
+    order: np.ndarray
+
+
 @dataclass(frozen=True)
 class Examples:
     """One row for each test record. `label` and `prediction` index `classes`."""
@@ -41,6 +48,8 @@ class Examples:
     baseline: "Examples | None" = None  # A non-private model's table on the same rows.
     clean: "Examples | None" = None  # For a table under attack, the one without.
     repeats: tuple["Examples", ...] = ()  # The tables of further runs of the same recipe.
+    recipe: "Examples | None" = None  # The table of this run with others like it. Only a cost's interval reads it.
+    row_keys: tuple[RowKey, ...] = ()  # What another audit would know these rows by.
     times: float = 1.0  # Intervals are given as if there were so many times the rows.
 
     @classmethod
@@ -90,3 +99,24 @@ class Examples:
     def beside(self, baseline: "Examples | None") -> "Examples":
         """This table with a baseline's on the same rows, from which the cost of privacy follows."""
         return replace(self, baseline=baseline)
+
+    def among(self, recipe: "Examples | None") -> "Examples":
+        """This table as one of a recipe's runs. Its figures stay its own, but its costs allow for training again."""
+        return replace(self, recipe=recipe)
+
+    def paired_runs(self) -> list["Examples"]:
+        """Each run beside one of the baseline's. The side with fewer runs is gone through again."""
+        own, others = self.runs, self.baseline.runs if self.baseline else []
+        count = max(len(own), len(others))
+        return [own[i % len(own)].beside(others[i % len(others)] if others else None) for i in range(count)]
+
+    def cut_at(self, threshold: float, positive: int) -> "Examples":
+        """Of two classes: with the positive one predicted from this probability upward, in every table."""
+        assert self.scores is not None
+        return replace(
+            self,
+            prediction=np.where(self.scores[:, positive] >= threshold, positive, 1 - positive),
+            baseline=self.baseline and self.baseline.cut_at(threshold, positive),
+            recipe=self.recipe and self.recipe.cut_at(threshold, positive),
+            repeats=tuple(each.cut_at(threshold, positive) for each in self.repeats),
+        )

@@ -4,7 +4,6 @@ found = estimate(accuracy(examples), partitions.classes)
 found.values, found.limits()  # Each class's accuracy, and the two ends of each interval.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -35,6 +34,7 @@ class Metric:
     users: Column | None = None  # Rows of one user are not independent.
     by_run: np.ndarray | None = None  # With several training runs, `values` is the mean of these.
     times: float = 1.0
+    of_recipe: "Metric | None" = None  # The same over more runs. The interval covers that mean as well.
 
 
 def across_runs(examples: Examples, values_of: Callable[[Examples], np.ndarray], form: Form, **details: Any) -> Metric:
@@ -58,9 +58,11 @@ def accuracy(examples: Examples) -> Metric:
 def privacy_cost(examples: Examples) -> Metric:
     """The baseline's accuracy minus the model's, row by row."""
     assert examples.baseline is not None
-    pairs = zip(examples.runs, itertools.cycle(examples.baseline.runs))
-    lost = [baseline.correct.astype(np.int8) - run.correct for run, baseline in pairs]
-    return _of_runs(lost, "difference", lower_is_better=True, users=examples.users, times=examples.times)
+    lost = [run.baseline.correct.astype(np.int8) - run.correct for run in examples.paired_runs() if run.baseline]
+    cost = _of_runs(lost, "difference", lower_is_better=True, users=examples.users, times=examples.times)
+    if examples.recipe is None:
+        return cost
+    return replace(cost, of_recipe=privacy_cost(replace(examples.recipe, times=examples.times)))
 
 
 def selection_rate(examples: Examples, positive: int) -> Metric:
@@ -92,6 +94,7 @@ class Estimates:
     inflation: np.ndarray  # Of the variance, by rows that share a user. It is 1 without users.
     slices_share_users: bool = False
     by_run: np.ndarray | None = None  # (runs, slices)
+    of_recipe: "Estimates | None" = None
 
     @property
     def values(self) -> np.ndarray:
@@ -105,12 +108,17 @@ class Estimates:
 
     def limits(self, tail: float = stats.TAIL) -> stats.Limits:
         """The ends of each slice's interval."""
-        limits = self._limits_for_rows(tail)
-        if self.by_run is None:
-            return limits
-        return stats.widen_for_runs(limits, self.by_run, -1 if self.metric.form == "difference" else 0, tail)
+        low, high = self.limits_for_rows(tail)
+        if self.by_run is not None:
+            least = -1 if self.metric.form == "difference" else 0
+            low, high = stats.widen_for_runs((low, high), self.by_run, least, tail)
+        if self.of_recipe is None:
+            return low, high
+        others = self.of_recipe.limits(tail)
+        return np.minimum(low, others[0]), np.maximum(high, others[1])
 
-    def _limits_for_rows(self, tail: float) -> stats.Limits:
+    def limits_for_rows(self, tail: float) -> stats.Limits:
+        """The same for the choice of test rows alone."""
         gains, losses = self.gains / self.inflation, self.losses / self.inflation
         if self.metric.form == "difference":
             return stats.paired_limits(gains, losses, self.effective_n, tail)
@@ -128,12 +136,13 @@ def estimate(metric: Metric, partition: Partition) -> Estimates:
     if metric.by_run is not None:
         counted = metric.by_run if metric.counted is None else metric.by_run * metric.counted
         by_run = np.array([partition.count(run) for run in counted]) / np.maximum(n, 1)
+    of_recipe = estimate(metric.of_recipe, partition) if metric.of_recipe else None
     if metric.users is None:
-        return Estimates(metric, n, gains, losses, np.full(len(n), 1 / metric.times), by_run=by_run)
+        return Estimates(metric, n, gains, losses, np.full(len(n), 1 / metric.times), False, by_run, of_recipe)
     rows = slice(None) if metric.counted is None else metric.counted
     slices, users = partition.codes[rows], metric.users.codes[rows]
     inflation = design_effects(metric.values[rows], users, slices, len(n))
-    return Estimates(metric, n, gains, losses, inflation / metric.times, straddle(users, slices), by_run)
+    return Estimates(metric, n, gains, losses, inflation / metric.times, straddle(users, slices), by_run, of_recipe)
 
 
 def clearly_worse(first: Examples, second: Examples) -> bool:

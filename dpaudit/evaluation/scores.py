@@ -3,7 +3,6 @@
 Each metric comes with every row's influence on it, from which intervals follow for rows, users and pairs of models.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -105,11 +104,7 @@ _METRICS: dict[str, Callable[[np.ndarray, np.ndarray, int], Figure | None]] = {
 
 def score_fields(examples: Examples, rows: np.ndarray, positive: int | None, is_one_class: bool) -> dict[str, Any]:
     """A slice's fields. Among rows chosen by their true class, neither ranking nor calibration means anything."""
-    baselines = itertools.cycle(examples.baseline.runs if examples.baseline else [None])
-    by_run = [
-        _fields_of_run(run.beside(other), rows, positive, is_one_class)
-        for run, other in zip(examples.runs, baselines, strict=False)
-    ]
+    by_run = [_fields_of_run(run, rows, positive, is_one_class) for run in examples.paired_runs()]
     fields = dict(by_run[0])  # Its reliability curve stands for all.
     for name in (
         name.removesuffix("_ci") for name, ci in by_run[0].items() if name.endswith("_ci") and ci and len(by_run) > 1
@@ -119,6 +114,11 @@ def score_fields(examples: Examples, rows: np.ndarray, positive: int | None, is_
         most = 2.0 if name.startswith("brier") else 1.0
         ci = stats.widen_for_seeds((low, high), values, -most if name.endswith("_cost") else 0, most)
         fields |= {name: float(np.mean(values)), f"{name}_ci": ci}
+    if examples.recipe is not None:
+        of_recipe = score_fields(examples.recipe, rows, positive, is_one_class)
+        fields |= {
+            name: stats.covering(ci, of_recipe[name]) for name, ci in fields.items() if name.endswith("_cost_ci") and ci
+        }
     return fields
 
 

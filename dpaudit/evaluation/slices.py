@@ -1,13 +1,15 @@
 """Slices as results report them: counts, accuracy, loss and the cost of privacy, each with its interval."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from dpaudit.evaluation import metrics
 from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.level import observed_over_expected
 from dpaudit.evaluation.metrics import Metric, estimate
 from dpaudit.evaluation.partitions import Partition, Partitions, slice_name
 from dpaudit.evaluation.scores import Bin, score_fields
@@ -79,6 +81,9 @@ class Slice(Keyed):
     calibration_error_ci: Interval | None = None
     calibration_error_cost: float | None = None
     calibration_error_cost_ci: Interval | None = None
+    # Of the positive class; for a class or cell, of that class among all rows or its group's.
+    observed_over_expected: float | None = None
+    observed_over_expected_ci: Interval | None = None
     reliability: list[Bin] | None = None
     reason: str | None = None  # Why any figure here is null.
 
@@ -110,6 +115,14 @@ class Breakdown(Record):
     def measured_slices(self) -> list[Slice]:
         """The classes, single groups and cells that have test rows."""
         return [each for each in (*self.by_class, *self.single_groups, *self.by_cell) if each.n]
+
+
+class Tabled(Breakdown):
+    """A breakdown that keeps what it was made from."""
+
+    outcomes: list[str] | None = None  # Which rows were right, sealed, for a later audit --against.
+    # The per-example table, for the gate to slice again. It never reaches a report.
+    table: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None
 
 
 def _metrics_of(examples: Examples, positive: int | None) -> dict[str, Metric]:
@@ -168,12 +181,21 @@ def overall(examples: Examples, positive: int | None = None) -> Slice:
 def with_scores(found: Breakdown, examples: Examples, partitions: Partitions, positive: int | None) -> Breakdown:
     """The same slices, with the metrics of the model's probabilities."""
 
+    everyone = np.arange(len(examples))
+    groups = (rows for partition in partitions.all_groups() for rows in partition.members())
+    rows_of_group = {each.title: rows for each, rows in zip(found.by_group, groups, strict=True)} | {
+        "overall": everyone
+    }
+
     def scored(plain: list[Slice], of: list[Partition]) -> list[Slice]:
         members = (rows for partition in of for rows in partition.members())
-        return [_scored(each, examples, rows, positive) for each, rows in zip(plain, members, strict=True)]
+        return [
+            _with_level(_scored(each, examples, rows, positive), examples, rows_of_group, positive)
+            for each, rows in zip(plain, members, strict=True)
+        ]
 
     return Breakdown(
-        overall=_scored(found.overall, examples, np.arange(len(examples)), positive),
+        overall=scored([found.overall], [Partition.whole(len(examples))])[0],
         by_class=scored(found.by_class, [partitions.classes]),
         by_group=scored(found.by_group, list(partitions.all_groups())),
         by_cell=scored(found.by_cell, list(partitions.cells.values())),
@@ -185,6 +207,15 @@ def _scored(plain: Slice, examples: Examples, rows: np.ndarray, positive: int | 
     if len(rows) and fields["auc"] is None:
         fields["reason"] = "; ".join(filter(None, [plain.reason, "its rows are all of one class"]))
     return plain.replace(**fields)
+
+
+def _with_level(each: Slice, examples: Examples, rows_of_group: dict[str, np.ndarray], positive: int | None) -> Slice:
+    outcome = positive if each.class_name is None else examples.classes.index(each.class_name)
+    if outcome is None:
+        return each
+    rows = rows_of_group[Keyed(group=each.group).title]
+    ratio, ci = observed_over_expected(examples, rows, outcome) if len(rows) else (None, None)
+    return each.replace(observed_over_expected=ratio, observed_over_expected_ci=ci)
 
 
 def breakdown(examples: Examples, partitions: Partitions, positive: int | None = None) -> Breakdown:

@@ -13,11 +13,13 @@ from dpaudit.audits.robustness.result import AtRadius
 from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Slice
 from dpaudit.evaluation.worst import worst_slice
+from dpaudit.gate.levels import Level, levels_in
 from dpaudit.privacy.statement import Privacy
 from dpaudit.record import Interval
 
 _NO_GROUPS = "there are no groups; pass --group"
 _NO_BASELINE = "there is no baseline; pass --twin or --baseline"
+NO_FAVOURABLE = "it depends on which outcome is the favourable one; name that with --positive"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Measure:
     subject: str | None = None
     doubt: str | None = None  # With a doubt the rule can fail, but never pass.
     fails: bool = False
+    is_one_draw: bool = False  # Training again could move it by an unknown amount, so it decides nothing.
+    levels: tuple[Level, ...] = ()  # Of the rare outcomes, whose errors a calibration error is too coarse to show.
 
 
 def privacy_figure(privacy: Privacy, value: float | None) -> Measure:
@@ -75,8 +79,29 @@ def score_cost(disparity: Disparity, name: str) -> Measure:
     """The overall cost of privacy in a metric of the scores."""
     if disparity.baseline is None:
         return Measure(doubt=_NO_BASELINE)
-    measure = worst_score([disparity.overall], f"{name}_cost")
-    return replace(measure, doubt=measure.doubt or disparity.baseline.problem)
+    return _as_cost(worst_score([disparity.overall], f"{name}_cost"), disparity)
+
+
+def _as_cost(measure: Measure, disparity: Disparity) -> Measure:
+    """A baseline that the user gave is one fixed model. A twin is one draw of many."""
+    assert disparity.baseline is not None
+    is_one_draw = disparity.baseline.kind == "twin" and disparity.runs == 1 and not disparity.cost_runs
+    return replace(measure, doubt=measure.doubt or disparity.baseline.problem, is_one_draw=is_one_draw)
+
+
+def calibration(disparity: Disparity, slices: list[Slice]) -> Measure:
+    """The highest calibration error, with the levels of the outcomes that are rare in these slices."""
+    return replace(worst_score(slices, "calibration_error"), levels=levels_in(disparity, slices, only_rare=True))
+
+
+def level_error(disparity: Disparity, slices: list[Slice]) -> Measure:
+    """The furthest that any class's observed over expected cases are from 1, in any of these slices."""
+    levels, doubt = levels_in(disparity, slices), worst_score(slices, "calibration_error").doubt
+    if not levels:
+        return Measure(doubt=doubt)
+    worst = max(levels, key=lambda each: each.error)
+    ci = max(each.least_error for each in levels), max(each.most_error for each in levels)
+    return Measure(worst.error, ci, worst.title, doubt)
 
 
 def widest_gap(disparity: Disparity, gaps: dict[str, Gap] | None, if_none: str = _NO_GROUPS) -> Measure:
@@ -108,6 +133,13 @@ def lowest_ratio(disparity: Disparity, ratios: dict[str, Gap] | None) -> Measure
     return replace(found, value=1 - found.value, ci=(1 - found.ci[1], 1 - found.ci[0]))
 
 
+def favourable_ratio(disparity: Disparity, ratios: dict[str, Gap] | None) -> Measure:
+    """The same for a rate of the positive class. Unlike a gap, it changes if the other class is the positive one."""
+    if ratios and disparity.positive_assumed:
+        return Measure(doubt=NO_FAVOURABLE)
+    return lowest_ratio(disparity, ratios)
+
+
 def intersection_gap(disparity: Disparity) -> Measure:
     """The accuracy gap between intersections of groups."""
     gap = disparity.gaps.intersection
@@ -123,7 +155,7 @@ def privacy_cost(disparity: Disparity) -> Measure:
     """The overall accuracy lost to privacy."""
     if disparity.baseline is None:
         return Measure(doubt=_NO_BASELINE)
-    return Measure(disparity.overall.privacy_cost, disparity.overall.privacy_cost_ci, doubt=disparity.baseline.problem)
+    return _as_cost(Measure(disparity.overall.privacy_cost, disparity.overall.privacy_cost_ci), disparity)
 
 
 def privacy_cost_gap(disparity: Disparity) -> Measure:
@@ -133,8 +165,7 @@ def privacy_cost_gap(disparity: Disparity) -> Measure:
         return Measure(doubt=_NO_BASELINE)
     gaps = {"class": costs.by_class} if len(disparity.by_class) > 1 or not costs.group else {}
     gaps |= {f"group {title}": gap for title, gap in costs.group.items()}
-    measure = widest_gap(disparity, gaps)
-    return replace(measure, doubt=measure.doubt or disparity.baseline.problem)
+    return _as_cost(widest_gap(disparity, gaps), disparity)
 
 
 def lowest_robust_accuracy(at: AtRadius, slices: list[Slice]) -> Measure:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dpaudit.audits.figures import Figures
 from dpaudit.data.names import name_key
@@ -11,16 +11,17 @@ from dpaudit.data.table import header_key
 from dpaudit.errors import InputError, suggest
 from dpaudit.evaluation.slices import Keyed, Slice
 from dpaudit.gate import scopes
-from dpaudit.gate.measures import Measure
+from dpaudit.gate.doubts import loose_delta
+from dpaudit.gate.levels import level_objection
+from dpaudit.gate.measures import NO_FAVOURABLE, Measure
 from dpaudit.gate.rules import RULES
-from dpaudit.notices import Notice
 from dpaudit.privacy.statement import Privacy
 from dpaudit.results import Check, Verdict
 
 Limits = Mapping[str, float]
 FORBID = "forbid_caveats"
-_ROWS_MAY_BE_MISSING = {"rows-unexplained", "quotes-suspect", "dash-labels"}
-_NOT_ABOUT_ROWS = {"max_epsilon", "max_delta", "max_epsilon_rise", FORBID}
+SPANS_LIMIT = "the interval spans the limit"
+_ONE_DRAW = "it rests on one training run; `dpaudit audit` measures the spread between runs"
 _MULTIPLES = [2 ** (step / 6) for step in range(1, 61)]  # Of the test rows, up to about a thousand times.
 
 
@@ -35,6 +36,12 @@ class Policy:
     least_size: int = 0  # Slices with fewer test rows are left out.
     columns: Mapping[str, Limits] = field(default_factory=dict)  # Further limits, for one column's groups.
     slices: Mapping[str, Limits] = field(default_factory=dict)
+
+    @property
+    def needs_spread(self) -> bool:
+        """Whether a rule limits a cost of privacy, and so must know how much that varies between training runs."""
+        limits = (self.limits, *self.columns.values(), *self.slices.values())
+        return not self.point_estimates and any(RULES[name].is_cost for each in limits for name in each)
 
     def judge(self, figures: Figures, counts_rows: bool = True) -> list[Check]:
         """One check for each rule. With `counts_rows`, an undecided one says how many more rows would decide it."""
@@ -71,9 +78,11 @@ class Policy:
         for name, limit in limits.items():
             rule = RULES[name]
             measure, left_out = rule.measure(figures), [each.title for each in small if rule.concerns(each)]
+            if name == "max_epsilon" and "max_delta" not in limits:
+                measure = replace(measure, doubt=measure.doubt or loose_delta(figures.privacy))
             verdict, reason = self._verdict(name, limit, measure)
             check = Check(rule=name, limit=limit, value=measure.value, ci=measure.ci, verdict=verdict)
-            if measure.value is None and left_out and getattr(figures, rule.section):
+            if measure.value is None and left_out and reason != NO_FAVOURABLE and getattr(figures, rule.section):
                 reason = f"too few slices have {self.least_size:,} test rows or more"
             elif verdict == "inconclusive" and reason is None:
                 count = (rows or _rows_of(figures)).get(rule.section) if counts_rows else None
@@ -111,6 +120,12 @@ class Policy:
         """A rule passes if its whole interval is within the limit, and fails if the whole of it is beyond."""
         if measure.value is None:
             return "fail" if measure.fails else "inconclusive", measure.doubt or "it could not be measured"
+        if measure.is_one_draw and not self.point_estimates:
+            return "inconclusive", measure.doubt or _ONE_DRAW
+        is_off, objection = level_objection(measure.levels, limit, self.point_estimates)
+        if is_off:
+            return "fail", objection
+        doubt = measure.doubt or objection
         ends = (measure.value,) if self.point_estimates or measure.ci is None else measure.ci
         slack = 1e-12 * limit  # 0.8 - 0.7 is a hair above 0.1 in floating point.
         if rule.startswith("max_"):
@@ -118,14 +133,14 @@ class Policy:
         else:
             within = [end >= limit - slack for end in ends]
         if not any(within):
-            return "fail", measure.doubt
-        if all(within) and not measure.doubt:
+            return "fail", doubt
+        if all(within) and not doubt:
             return "pass", None
-        return "inconclusive", measure.doubt
+        return "inconclusive", doubt
 
 
 def _why_undecided(more: int | None, rows: int | None, figures: Figures) -> str:
-    text = "the interval spans the limit"
+    text = SPANS_LIMIT
     if more:
         return f"{text}; about {more:,} more test rows would decide it, if the estimates hold"
     if not rows:
@@ -178,14 +193,3 @@ def as_written(each: Keyed) -> str:
     """A slice as a policy names it."""
     parts = {} if each.class_name is None else {"class": each.class_name}
     return ", ".join(f"{column}={value}" for column, value in (*parts.items(), *(each.group or {}).items()))
-
-
-def doubted(checks: list[Check], warnings: list[Notice]) -> list[Check]:
-    """While rows may be missing for no known reason, nothing that was measured on the rest can pass."""
-    if not any(warning.code in _ROWS_MAY_BE_MISSING for warning in warnings):
-        return checks
-    undecided = {"verdict": "inconclusive", "reason": "some rows may have been left out wrongly; see the warnings"}
-    return [
-        check.replace(**undecided) if check.verdict == "pass" and check.rule not in _NOT_ABOUT_ROWS else check
-        for check in checks
-    ]

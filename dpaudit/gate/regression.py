@@ -9,8 +9,9 @@ from dpaudit.audits.disparity.result import Disparity
 from dpaudit.audits.figures import Figures
 from dpaudit.audits.robustness.result import Robustness
 from dpaudit.errors import InputError
-from dpaudit.evaluation.slices import Slice
+from dpaudit.evaluation.slices import Slice, Tabled
 from dpaudit.files import read_bytes
+from dpaudit.gate.pairing import Pairing, pair_slices
 from dpaudit.privacy.statement import Privacy
 from dpaudit.results import Check, Result
 from dpaudit.text import decode_text
@@ -43,42 +44,58 @@ def regressions(old: Figures, new: Figures) -> list[Check]:
     return _accuracy_checks(old, new) + _privacy_checks(old.privacy, new.privacy)
 
 
-def _accuracies(figures: Figures) -> dict[str, tuple[Slice, str | None]]:
-    """Every measured accuracy by name, with any doubt about it."""
-    found: dict[str, tuple[Slice, str | None]] = {}
-    if disparity := figures.disparity:
-        for each in (disparity.overall, *disparity.by_class, *disparity.by_group, *disparity.by_cell):
-            found[each.title] = each, None
-    if figures.attack:
-        for at in figures.attack.results:
-            for each in (at.overall, *at.by_class, *at.by_group):
-                found[f"{each.title} at {at.norm} radius {at.radius:.6g}"] = each, at.masked_gradients
-    return {name: entry for name, entry in found.items() if entry[0].n}
+def _breakdowns(figures: Figures) -> dict[str, Tabled]:
+    """Each table of accuracies, by what follows a slice's title in its name."""
+    found: dict[str, Tabled] = {"": figures.disparity} if figures.disparity else {}
+    for at in figures.attack.results if figures.attack else ():
+        found[f" at {at.norm} radius {at.radius:.6g}"] = at
+    return found
+
+
+def _accuracies(breakdown: Tabled) -> dict[str, Slice]:
+    cells = breakdown.by_cell if isinstance(breakdown, Disparity) else []
+    return {
+        each.title: each for each in (breakdown.overall, *breakdown.by_class, *breakdown.by_group, *cells) if each.n
+    }
 
 
 def _accuracy_checks(old: Figures, new: Figures) -> list[Check]:
     """Each accuracy that fell; or, if none did, the one that came closest."""
-    before, after = _accuracies(old), _accuracies(new)
-    shared = [name for name in before if name in after]
-    drops = [_drop(name, before[name][0], after[name][0], len(shared)) for name in shared]
+    before, after = _breakdowns(old), _breakdowns(new)
+    compared: list[tuple[str, Slice, Slice, Pairing | None]] = []
+    lost = []
+    for suffix, was in before.items():
+        now = after.get(suffix)
+        slices, pairings = (_accuracies(now), pair_slices(was, now)) if now else ({}, {})
+        for title, each in _accuracies(was).items():
+            if title in slices:
+                compared.append((title + suffix, each, slices[title], pairings.get(title)))
+            if title not in slices or getattr(now, "masked_gradients", None):
+                lost.append(title + suffix)
+    drops = [_drop(*each, stats.TAIL / len(compared)) for each in compared]
     drops.sort(key=lambda check: -(check.ci or (0, 0))[0])
     checks = [check for check in drops if check.verdict == "fail"]
     if drops and not checks:
-        checks = [drops[0].replace(reason=f"none of {len(shared)} accuracies fell beyond sampling noise")]
-    if lost := [name for name in before if name not in after or after[name][1]]:
+        paired = sum(each[-1] is not None for each in compared)
+        reason = f"none of {len(drops)} accuracies fell beyond sampling noise; {paired} were compared row by row"
+        checks = [drops[0].replace(reason=reason)]
+    if lost:
         reason = f"{len(lost)} earlier figure(s) could not be measured now, such as {lost[0]}"
         checks.append(Check(rule=_DROP, limit=0, value=None, ci=None, verdict="inconclusive", reason=reason))
     return checks
 
 
-def _drop(name: str, old: Slice, new: Slice, comparisons: int) -> Check:
+def _drop(name: str, old: Slice, new: Slice, pairing: Pairing | None, tail: float) -> Check:
     assert old.accuracy is not None and new.accuracy is not None
-    (old_hits, old_n), (new_hits, new_n) = old.evidence, new.evidence
-    ci = stats.difference_interval((old_hits, new_hits), (old_n, new_n), stats.TAIL / comparisons)
+    if pairing:
+        low, high = map(float, stats.paired_limits(*pairing, tail))
+    else:
+        (old_hits, old_n), (new_hits, new_n) = old.evidence, new.evidence
+        low, high = stats.difference_interval((old_hits, new_hits), (old_n, new_n), tail)
     drop = old.accuracy - new.accuracy
-    margin = stats.margin_between_runs(old.accuracy_by_run or (), new.accuracy_by_run or (), stats.TAIL / comparisons)
-    ci = max(-1.0, drop - math.hypot(drop - ci[0], margin)), min(1.0, drop + math.hypot(ci[1] - drop, margin))
-    check = Check(rule=_DROP, limit=0, value=drop, ci=ci, verdict="pass", subject=name)
+    margin = stats.margin_between_runs(old.accuracy_by_run or (), new.accuracy_by_run or (), tail)
+    ci = max(-1.0, drop - math.hypot(drop - low, margin)), min(1.0, drop + math.hypot(high - drop, margin))
+    check = Check(rule=_DROP, limit=0, value=drop, ci=ci, verdict="pass", subject=name, paired=pairing is not None)
     return check.replace(verdict="fail") if stats.clearly_above(ci, 0) else check
 
 

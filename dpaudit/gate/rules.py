@@ -21,6 +21,7 @@ class Rule:
     help: str
     is_share: bool = True
     over: Literal["classes", "groups", "cells", "intersections", "classes and groups"] | None = None  # Its slices.
+    is_cost: bool = False
 
     @property
     def suits_one_slice(self) -> bool:
@@ -97,14 +98,14 @@ RULES = {
     ),
     "min_demographic_parity_ratio": Rule(
         "disparity",
-        lambda found: measures.lowest_ratio(found, found.gaps.demographic_parity_ratio),
-        "A column's lowest selection rate over its highest. 0.8 is the four-fifths rule.",
+        lambda found: measures.favourable_ratio(found, found.gaps.demographic_parity_ratio),
+        "A column's lowest selection rate over its highest. 0.8 is the four-fifths rule. It needs --positive.",
         over="groups",
     ),
     "min_equal_opportunity_ratio": Rule(
         "disparity",
-        lambda found: measures.lowest_ratio(found, found.gaps.equal_opportunity_ratio),
-        "The same, of the true-positive rates.",
+        lambda found: measures.favourable_ratio(found, found.gaps.equal_opportunity_ratio),
+        "The same, of the true-positive rates. It needs --positive.",
         over="groups",
     ),
     "min_group_accuracy_ratio": Rule(
@@ -113,12 +114,13 @@ RULES = {
         "The same, of the accuracies.",
         over="groups",
     ),
-    "max_privacy_cost": Rule("disparity", measures.privacy_cost, "The overall accuracy lost to privacy."),
+    "max_privacy_cost": Rule("disparity", measures.privacy_cost, "The overall accuracy lost to privacy.", is_cost=True),
     "max_privacy_cost_gap": Rule(
         "disparity",
         measures.privacy_cost_gap,
         "The widest gap in that loss, between classes or groups.",
         over="classes and groups",
+        is_cost=True,
     ),
     "min_auc": Rule("disparity", lambda found: measures.worst_score([found.overall], "auc"), "The overall AUC."),
     "min_group_auc": Rule(
@@ -128,7 +130,10 @@ RULES = {
         over="groups",
     ),
     "max_auc_cost": Rule(
-        "disparity", lambda found: measures.score_cost(found, "auc"), "How much worse it is than the baseline's."
+        "disparity",
+        lambda found: measures.score_cost(found, "auc"),
+        "How much worse it is than the baseline's.",
+        is_cost=True,
     ),
     "max_brier": Rule(
         "disparity", lambda found: measures.worst_score([found.overall], "brier"), "The overall Brier score."
@@ -140,16 +145,19 @@ RULES = {
         over="groups",
     ),
     "max_brier_cost": Rule(
-        "disparity", lambda found: measures.score_cost(found, "brier"), "How much worse it is than the baseline's."
+        "disparity",
+        lambda found: measures.score_cost(found, "brier"),
+        "How much worse it is than the baseline's.",
+        is_cost=True,
     ),
     "max_calibration_error": Rule(
         "disparity",
-        lambda found: measures.worst_score([found.overall], "calibration_error"),
-        "The overall calibration error.",
+        lambda found: measures.calibration(found, [found.overall]),
+        "The overall calibration error. It also fails if a rare class's level is clearly off.",
     ),
     "max_group_calibration_error": Rule(
         "disparity",
-        lambda found: measures.worst_score(found.single_groups, "calibration_error"),
+        lambda found: measures.calibration(found, found.single_groups),
         "The same, for the worst group.",
         over="groups",
     ),
@@ -157,6 +165,18 @@ RULES = {
         "disparity",
         lambda found: measures.score_cost(found, "calibration_error"),
         "How much worse it is than the baseline's.",
+        is_cost=True,
+    ),
+    "max_level_error": Rule(
+        "disparity",
+        lambda found: measures.level_error(found, [found.overall]),
+        "How far any class's observed over expected cases are from 1. 0.1 allows 0.9 to 1.1.",
+    ),
+    "max_group_level_error": Rule(
+        "disparity",
+        lambda found: measures.level_error(found, found.single_groups),
+        "The same, for the worst group.",
+        over="groups",
     ),
     "min_robust_accuracy": Rule(
         "attack",

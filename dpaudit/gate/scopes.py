@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 from dpaudit import notices
 from dpaudit.audits.disparity.gaps import gaps_of
-from dpaudit.audits.disparity.result import Disparity
+from dpaudit.audits.disparity.result import Disparity, Gaps
 from dpaudit.audits.figures import Figures
 from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice
 
 Sliced = TypeVar("Sliced", bound=Breakdown)
 _LISTS = ("by_class", "by_group", "by_cell")
+_RATE_GAPS = ("demographic_parity", "equalized_odds", "demographic_parity_ratio", "equal_opportunity_ratio")
 
 
 def without(figures: Figures, is_left_out: Callable[[Keyed], bool]) -> Figures:
@@ -32,15 +34,30 @@ def without(figures: Figures, is_left_out: Callable[[Keyed], bool]) -> Figures:
 
 
 def with_gaps_anew(disparity: Disparity) -> Disparity:
-    """With the gaps between the slices that it now lists. A column with fewer than two groups has none."""
+    """With the gaps between the slices that now give the figure. A column with fewer than two such groups has none."""
     examples = disparity.table
     assert examples is not None
     with notices.ignored():
         partitions = partitions_of(examples)
-    listed = {each.title for name in _LISTS for each in getattr(disparity, name)}
-    partitions = partitions.only(lambda key: Keyed(**key).title in listed)
     positive = None if disparity.positive_class is None else examples.classes.index(disparity.positive_class)
-    return disparity.replace(gaps=gaps_of(examples, partitions, positive))
+    listed = [each for name in _LISTS for each in getattr(disparity, name)]
+
+    @cache
+    def between(titles: frozenset[str]) -> Gaps:
+        return gaps_of(examples, partitions.only(lambda key: Keyed(**key).title in titles), positive)
+
+    def giving(field: str) -> Gaps:
+        """--min-cell takes single figures out of a slice."""
+        return between(
+            frozenset(
+                each.title
+                for each in listed
+                if field not in each.fields() or not each.n or getattr(each, field) is not None
+            )
+        )
+
+    rates = {name: getattr(giving("selection_rate"), name) for name in _RATE_GAPS}
+    return disparity.replace(gaps=giving("n").with_known(**rates, privacy_cost=giving("privacy_cost").privacy_cost))
 
 
 def as_whole(figures: Figures, title: str) -> Figures:

@@ -34,8 +34,8 @@ def accuracy_bars(slices: Sequence[Slice], axes: Any) -> None:
     rows = np.arange(len(slices))
     values, bars = error_bars([each.accuracy for each in slices], [each.ci for each in slices])
     axes.errorbar(values, rows, xerr=bars, fmt="o", color=BLUE, capsize=2, label="model")
-    if slices[0].baseline_accuracy is not None:
-        baseline = [100 * (each.baseline_accuracy or 0) for each in slices]
+    if any(each.baseline_accuracy is not None for each in slices):
+        baseline = 100 * np.array([each.baseline_accuracy for each in slices], float)
         axes.plot(baseline, rows, "D", color=GREY, fillstyle="none", label="baseline")
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
     name_rows(axes, [each.name for each in slices])

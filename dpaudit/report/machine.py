@@ -37,6 +37,8 @@ def render_csv(result: Result) -> str:
 def _rows(record: dict[str, Any], section: str, context: dict[str, Any]) -> Iterator[dict[str, Any]]:
     row, children = {}, []
     for key, value in record.items():
+        if key == "outcomes":  # They are for dpaudit to read, and would overflow a cell.
+            continue
         is_names = isinstance(value, dict) and not any(isinstance(item, dict) for item in value.values())
         if key == "group" and is_names:
             row[key] = "; ".join(f"{column}={name}" for column, name in value.items()) or None

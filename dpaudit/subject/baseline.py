@@ -6,13 +6,12 @@ from dpaudit import notices
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.overlap import beyond_chance
 from dpaudit.errors import InputError
-from dpaudit.evaluation.examples import Examples
-from dpaudit.evaluation.metrics import clearly_worse, estimate, privacy_cost
-from dpaudit.evaluation.partitions import Partition
+from dpaudit.evaluation.baselines import is_outdone, less_accurate, problem_of_given
 from dpaudit.evaluation.predict import predict
 from dpaudit.models.classifier import Classifier, ModelSpec
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.models.probing import wrap_network
+from dpaudit.privacy.foreign import foreign_privacy, history_behind
 from dpaudit.subject.opening import foreign_network
 from dpaudit.subject.spec import BaselineSpec
 from dpaudit.subject.subject import Comparison, Subject
@@ -26,20 +25,6 @@ def attach_baseline(subject: Subject, spec: BaselineSpec) -> None:
         subject.baseline = _named(subject, spec.path)
     elif spec.twin:
         subject.baseline = _twin(subject, spec)
-
-
-def _is_outdone(baseline: Examples, private: Examples) -> bool:
-    """A weighted loss gives up accuracy on purpose, for the mean over the classes. So that must be lower too."""
-    classes = Partition(private.label, [{}] * len(private.classes))
-    costs = estimate(privacy_cost(private.beside(baseline)), classes)
-    return clearly_worse(baseline, private) and bool(costs.values[costs.n > 0].mean() < 0)
-
-
-def less_accurate(name: str, baseline: Examples, private: Examples) -> str | None:
-    """A baseline that is clearly worse than the private model cannot show what privacy costs."""
-    if not _is_outdone(baseline, private):
-        return None
-    return f"{name} is less accurate than the model ({baseline.accuracy:.1%} against {private.accuracy:.1%})"
 
 
 def _twin(subject: Subject, spec: BaselineSpec) -> Comparison:
@@ -59,7 +44,7 @@ def _undertrained(twin: Classifier, subject: Subject) -> str | None:
     train = subject.dataset.train
     sample = train.take(np.unique(np.linspace(0, len(train) - 1, 2000).astype(int)))
     own, private = predict(twin, sample, subject.device), predict(subject.model, sample, subject.device)
-    if not _is_outdone(own, private):
+    if not is_outdone(own, private):
         return None
     return f"the twin undertrained (training accuracy {own.correct.mean():.1%} against {private.correct.mean():.1%})"
 
@@ -68,14 +53,23 @@ def _named(subject: Subject, path: str) -> Comparison:
     choice = subject.stated.model
     file = open_model_file(path, choice.trust)
     if is_ours(file):
-        model = _ours(subject, restore(file, path, choice.arch, choice.trust), path)
+        stored = restore(file, path, choice.arch, choice.trust)
+        model, epsilon = _ours(subject, stored, path), stored.privacy.epsilon
     else:
-        model = _foreign(subject, file, path)
+        model, epsilon = _foreign(subject, file, path), _foreign_epsilon(file)
     examples = predict(model, subject.dataset.test, subject.device)
-    problem = less_accurate("the baseline", examples, subject.examples)
+    if epsilon is not None:
+        notices.warn("baseline-private", epsilon=epsilon)
+        return Comparison("model", model, examples, problem="the baseline is itself private")
+    problem = problem_of_given(examples, subject.examples)
     if problem:
         notices.warn("baseline-unfit", problem=problem)
     return Comparison("model", model, examples, problem=problem)
+
+
+def _foreign_epsilon(file: ModelFile) -> float | None:
+    with notices.ignored():
+        return foreign_privacy(history_behind(file.extras, None), None).epsilon
 
 
 def _foreign(subject: Subject, file: ModelFile, path: str) -> Classifier:
@@ -106,6 +100,4 @@ def _ours(subject: Subject, stored: Stored, path: str) -> Classifier:
                 f"The baseline {path} was trained on {seen.sum():,} of the test rows. "
                 "Train it with the same --split-seed and --test-fraction, or use --twin."
             )
-    if stored.privacy.epsilon is not None:
-        notices.warn("baseline-private", epsilon=stored.privacy.epsilon)
     return stored.model

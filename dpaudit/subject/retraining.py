@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dpaudit import notices
 from dpaudit.attacks.run import Attacked, attack_rows
 from dpaudit.attacks.spec import AttackSpec
 from dpaudit.data.dataset import Rows
@@ -22,6 +23,7 @@ from dpaudit.training.fit import fit
 from dpaudit.training.mechanisms import Mechanism
 from dpaudit.training.plan import FitSpec
 
+SPREAD_RUNS = 4  # For a cost rule. With three, Student's margin is over half as wide again.
 _SCORED_TRAINING_ROWS = 4000
 
 
@@ -79,18 +81,42 @@ def attach_repeats(
     subject: Subject, runs: int, twin_lr: float | None, attack: AttackSpec | None, executor: ExecutorSpec
 ) -> None:
     """Train the subject's recipe until there are so many runs, and as many twins if it has one."""
-    baseline, others = subject.baseline, range(1, runs)
-    wanted = [Rerun("private", repeat) for repeat in others]
-    if baseline and baseline.kind == "twin":
-        wanted += [Rerun("twin", repeat, twin_lr=twin_lr) for repeat in others]
-    done = [
-        Repeat(run.examples, run.attacked)
-        for run in retrain(subject, wanted, executor, "Training again", attack)
-        if run
-    ]
-    subject.repeats = tuple(done[: len(others)])
-    if baseline:
-        subject.baseline = replace(baseline, repeats=tuple(done[len(others) :]))
+    subject.repeats, twins = _further_runs(subject, runs, runs, twin_lr, attack, executor)
+    if subject.baseline:
+        subject.baseline = replace(subject.baseline, repeats=twins)
+
+
+def table_of_recipe(subject: Subject, runs: int, twin_lr: float | None, executor: ExecutorSpec) -> Examples | None:
+    """The subject's table with further runs, beside as many twins, to show how much its cost of privacy varies.
+
+    Of a model whose training cannot be repeated, only the twin is trained again. None if neither can be.
+    """
+    baseline, is_repeatable = subject.baseline, _is_repeatable(subject)
+    if baseline is None or not (is_repeatable or baseline.kind == "twin"):
+        return None
+    own, twins = _further_runs(subject, runs if is_repeatable else 1, runs, twin_lr, None, executor)
+    others = Examples.of_runs([baseline.examples, *(each.examples for each in twins)])
+    return Examples.of_runs([subject.examples, *(each.examples for each in own)]).beside(others)
+
+
+def _further_runs(
+    subject: Subject, runs: int, twins: int, twin_lr: float | None, attack: AttackSpec | None, executor: ExecutorSpec
+) -> tuple[tuple[Repeat, ...], tuple[Repeat, ...]]:
+    wanted = [Rerun("private", repeat) for repeat in range(1, runs)]
+    if subject.baseline and subject.baseline.kind == "twin":
+        wanted += [Rerun("twin", repeat, twin_lr=twin_lr) for repeat in range(1, twins)]
+    found = retrain(subject, wanted, executor, "Training again", attack)
+    done = tuple(Repeat(run.examples, run.attacked) for run in found if run)
+    return done[: runs - 1], done[runs - 1 :]
+
+
+def _is_repeatable(subject: Subject) -> bool:
+    try:
+        with notices.ignored():
+            _as_trained(subject, subject.fit_spec())
+    except InputError:
+        return False
+    return True
 
 
 def _as_trained(subject: Subject, plan: FitSpec) -> Mechanism:

@@ -9,10 +9,10 @@ from dpaudit.audits.cause.result import Arm, Cause, SliceCause
 from dpaudit.audits.cause.spec import CauseSpec
 from dpaudit.audits.fnr.result import Fnr
 from dpaudit.errors import InputError
+from dpaudit.evaluation.baselines import less_accurate
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.metrics import estimate, privacy_cost
 from dpaudit.evaluation.partitions import Partition, partitions_of
-from dpaudit.subject.baseline import less_accurate
 from dpaudit.subject.retraining import Rerun, Retrained, retrain
 from dpaudit.subject.subject import Subject
 
@@ -26,49 +26,65 @@ _DIFFERENCES = {
 }
 
 
-def measure_cause(subject: Subject, spec: CauseSpec, fnr: Fnr | None) -> Cause:
-    """Each slice's cost, split. `fnr` gives the ratio's factors to put beside it."""
+def measure_cause(subject: Subject, spec: CauseSpec, fnr: Fnr | None, audited: Examples | None = None) -> Cause:
+    """Each slice's cost, split. `fnr` gives the ratio's factors to put beside it.
+
+    If the report already gives the costs of the table `audited`, those are the ones that are split.
+    """
     if subject.privacy.is_non_private:
         raise InputError("The model is not private, so there is no cost of privacy to explain.")
     if spec.runs < 2:
         raise InputError("Explaining a cost needs --seeds 2 or more, to tell it from the spread between runs.")
-    runs = _train_arms(subject, spec)
-    tables = {name: Examples.of_runs([run.examples for run in each]) for name, each in runs.items()}
-    if problem := less_accurate("the twin", tables["twin"], tables["private"]):
+    own: dict[str, Examples] = {}
+    known: dict[str, Examples] = {}
+    if audited is not None and audited.baseline is not None:
+        own, known = _sides(audited), _sides(audited.recipe or audited)
+    runs = _train_arms(subject, spec, trains_twins=not own)
+    tables = {name: Examples.of_runs([run.examples for run in each]) for name, each in runs.items()} | known
+    rates: dict[str, float | None] = {name: each[-1].lr for name, each in runs.items()}
+    if own and subject.baseline:
+        rates["twin"] = subject.baseline.lr
+    if not own and (problem := less_accurate("the twin", tables["twin"], tables["private"])):
         notices.warn("twin-unfit", problem=problem)
     signals = {each.title: each for each in (*fnr.by_class, *fnr.by_cell)} if fnr else {}
 
     def sliced(*partitions: Partition) -> list[SliceCause]:
-        found = [each for partition in partitions for each in split_cost(tables, partition)]
+        found = [each for partition in partitions for each in split_cost(tables, partition, own)]
         for index, each in enumerate(found):
             if signal := signals.get(each.title):
                 found[index] = each.replace(share=signal.share, clip_factor=signal.clip_factor, fnr=signal.fnr)
         return found
 
     partitions = partitions_of(subject.examples)
-    return Cause(
+    cause = Cause(
         runs=spec.runs,
         arms=[
-            Arm.model_validate({"name": name, "lr": each[-1].lr, "accuracy": tables[name].accuracy})
-            for name, each in runs.items()
+            Arm.model_validate({"name": name, "lr": lr, "accuracy": (tables | own)[name].accuracy})
+            for name, lr in rates.items()
         ],
         overall=sliced(Partition.whole(len(subject.examples)))[0],
         by_class=sliced(partitions.classes),
         by_group=sliced(*partitions.all_groups()),
         by_cell=sliced(*partitions.cells.values()),
     )
+    return cause.replace(is_of_one_model=True) if own and not own["private"].repeats else cause
 
 
-def _train_arms(subject: Subject, spec: CauseSpec) -> dict[str, list[Retrained]]:
+def _sides(table: Examples) -> dict[str, Examples]:
+    assert table.baseline is not None
+    return {"private": table.among(None), "twin": table.baseline}
+
+
+def _train_arms(subject: Subject, spec: CauseSpec, trains_twins: bool) -> dict[str, list[Retrained]]:
     repeats = range(spec.runs)
     wanted = [
         *(Rerun("private", repeat) for repeat in repeats[1:]),
         *(Rerun("clipped", repeat) for repeat in repeats),
-        *(Rerun("twin", repeat, twin_lr=spec.twin_lr) for repeat in repeats),
+        *(Rerun("twin", repeat, twin_lr=spec.twin_lr) for repeat in repeats if trains_twins),
         *(Rerun("clipped", 0, stride) for stride in _STRIDES),
     ]
     done = zip(wanted, retrain(subject, wanted, spec.executor, "Training the arms"), strict=True)
-    arms: dict[str, list[Retrained]] = {"private": [], "clipped": [], "twin": []}
+    arms: dict[str, list[Retrained]] = {rerun.arm: [] for rerun in wanted}
     longer = {}
     for rerun, run in done:
         if run and rerun.stride == 1:
@@ -85,14 +101,21 @@ def _train_arms(subject: Subject, spec: CauseSpec) -> dict[str, list[Retrained]]
     return arms
 
 
-def split_cost(tables: dict[str, Examples], partition: Partition) -> list[SliceCause]:
-    """Every difference that these arms' tables allow, in each slice."""
+def split_cost(
+    tables: dict[str, Examples], partition: Partition, own: dict[str, Examples] | None = None
+) -> list[SliceCause]:
+    """Every difference that these arms' tables allow, in each slice.
+
+    The figures are those of the tables in `own`, where it has them. The intervals then cover both.
+    """
+    shown = tables | (own or {})
     counts = partition.count().tolist()
     rows: list[dict[str, Any]] = [key | {"n": n} for key, n in zip(partition.keys, counts, strict=True)]
     for name, (first, second) in _DIFFERENCES.items():
         if first not in tables:
             continue
-        found = estimate(privacy_cost(tables[second].beside(tables[first])), partition)
+        recipe = tables[second].beside(tables[first]) if own else None
+        found = estimate(privacy_cost(shown[second].beside(shown[first]).among(recipe)), partition)
         for row, value, ci in zip(rows, found.values.tolist(), np.column_stack(found.limits()).tolist(), strict=True):
             row |= {name: value, f"{name}_ci": ci} if row["n"] else {name: None, f"{name}_ci": None}
     return [SliceCause(**row) if row["n"] else SliceCause(**row, reason="no test rows") for row in rows]

@@ -45,7 +45,7 @@ class Arm(Record):
     """One way of training the recipe, and its mean test accuracy."""
 
     name: Literal["private", "clipped", "stride", "twin"]
-    lr: float
+    lr: float | None  # Null for a baseline that the user gave in the twin's place.
     accuracy: float
 
 
@@ -53,6 +53,10 @@ class Cause(Record):
     """Each figure is a mean over `runs` runs of each arm. The model itself is one of the private ones."""
 
     runs: int
+    is_of_one_model: bool | None = (
+        None  # The costs are then the audited model's, and the runs only widen the intervals.
+    )
+    conclusion_hidden: bool | None = None  # Whoever pays most is in a slice that --min-cell hides.
     arms: list[Arm]
     overall: SliceCause
     by_class: list[SliceCause]

@@ -19,7 +19,7 @@ def with_long_tail(disparity: Disparity, subject: Subject, images: int) -> Dispa
     """The result with its slices by typicality, and with up to so many images that privacy broke."""
     if kind_of(subject.dataset.layout).has_known_features:
         return disparity
-    examples = subject.table()
+    examples = disparity.table
     ranks = _ranks(subject)
     bands = Column(np.searchsorted(list(BANDS.values()), ranks), tuple(BANDS))
     partitions = Partitions.of(examples.label, examples.classes, {"typicality": bands})

@@ -26,6 +26,9 @@ def measure_disparity(examples: Examples, positive: str | None = None, baseline:
     disparity = disparity.replace(chance_covered=["test rows", "training runs"] if examples.repeats else ["test rows"])
     return disparity.with_known(
         positive_class=None if index is None else examples.classes[index],
+        positive_assumed=True if positive is None and index is not None else None,
+        cost_runs=examples.recipe and len(examples.recipe.paired_runs()),
+        only_twin_repeated=True if examples.recipe and not examples.recipe.repeats else None,
         baseline=baseline,
         by_user=user_spread(examples) if examples.users else None,
         collapsed=_collapsed_class(examples),

@@ -16,6 +16,7 @@ from dpaudit.data.table import Table
 from dpaudit.data.table_reader import read_table
 from dpaudit.data.table_source import MAX_CLASSES, labelled_rows, read_classes, read_users
 from dpaudit.errors import InputError, listing
+from dpaudit.evaluation.baselines import problem_of_given
 from dpaudit.evaluation.examples import Examples
 from dpaudit.files import sha256_of
 from dpaudit.privacy.statement import Privacy
@@ -56,7 +57,9 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
     if others:
         other = _with_scores(replace(examples, prediction=others[0], scores=None), table, spec.baseline_score, spec)
         examples = examples.beside(other)
-        baseline = Baseline(kind="predictions", accuracy=other.correct.mean())
+        if problem := problem_of_given(other, examples):
+            notices.warn("baseline-unfit", problem=problem)
+        baseline = Baseline(kind="predictions", accuracy=other.correct.mean()).with_known(problem=problem)
     disparity = measure_disparity(examples, spec.positive, baseline)
     setup = {"predictions": table.name, "test rows": f"{len(table):,}"}
     setup |= {"label": data.label} | ({"predictions SHA-256": digest} if (digest := sha256_of(spec.path)) else {})

@@ -1,13 +1,12 @@
 """The result of `disparity`."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 from pydantic import Field
-from pydantic.json_schema import SkipJsonSchema
 
 from dpaudit.audits.gallery import Gallery
 from dpaudit.evaluation.gaps import Gap
-from dpaudit.evaluation.slices import Breakdown, Slice
+from dpaudit.evaluation.slices import Slice, Tabled
 from dpaudit.record import Record
 from dpaudit.results import Result
 
@@ -54,11 +53,12 @@ class UserSpread(Record):
     baseline_worst_decile: float | None = None
 
 
-class Disparity(Breakdown):
+class Disparity(Tabled):
     """Every slice, and the gaps between them."""
 
     gaps: Gaps
     positive_class: str | None = None
+    positive_assumed: bool | None = None  # Nobody named it, so it is the last of the two classes.
     baseline: Baseline | None = None
     collapsed: str | None = None  # The class that the model predicts for nearly every row, if there is one.
     by_typicality: list[Slice] | None = None
@@ -66,8 +66,9 @@ class Disparity(Breakdown):
     by_user: UserSpread | None = None
     runs: int = 1  # The training runs that each figure is the mean of.
     chance_covered: list[str] = Field(default_factory=lambda: ["test rows"])  # By every interval here.
-    # The per-example table, for the gate to slice again. It never reaches a report.
-    table: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None
+    cost_runs: int | None = None  # The costs are one model's, and their intervals cover the mean of so many runs too.
+    only_twin_repeated: bool | None = None  # In those runs, since the model's own training could not be.
+    conclusion_hidden: bool | None = None  # Whoever is worst off is in a slice that --min-cell hides.
     images: Gallery = Field(default_factory=list)
 
 

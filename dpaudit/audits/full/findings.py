@@ -73,6 +73,12 @@ def chance_covered(disparity: Disparity, briefly: bool = False) -> str:
                 "Intervals cover the choice of test rows and the spread between runs."
             )
         )
+    if disparity.cost_runs:
+        again = "the twin's training" if disparity.only_twin_repeated else "training"
+        covered = f"the test rows and {disparity.cost_runs} runs of {again}"
+        if briefly:
+            return f"The interval covers {covered}."
+        return f"The figures are this model's. A cost's interval covers {covered}, and any other the test rows alone."
     if briefly:
         return "The interval covers the test rows, but not training again."
     return "Intervals cover the choice of test rows alone. Training again adds spread, which `audit --seeds` includes."
@@ -82,6 +88,8 @@ def who_is_hurt(disparity: Disparity) -> str:
     """Who pays most for privacy, or else who is served worst."""
     if disparity.collapsed is not None:
         return f"The model predicts {disparity.collapsed!r} for almost every row, so its gaps say little."
+    if disparity.conclusion_hidden:
+        return "Who is worst off cannot be said without a slice that --min-cell hides."
     guessed = disparity.baseline.guessed if disparity.baseline else None
     doubt = f" That rests on a twin whose {' and '.join(guessed)} had to be guessed." if guessed else ""
     if payer := _pays_most(disparity.measured_slices):
@@ -95,8 +103,8 @@ def who_is_hurt(disparity: Disparity) -> str:
         text = f"No class or group is clearly below the overall accuracy of {overall.accuracy:.1%}."
     if not disparity.baseline:
         return text
-    runs = "over" if disparity.runs > 1 else "in"
-    return f"{text} None pays a clear cost for privacy {runs} {disparity.runs} training run(s).{doubt}"
+    runs = disparity.cost_runs or disparity.runs
+    return f"{text} None pays a clear cost for privacy {'over' if runs > 1 else 'in'} {runs} training run(s).{doubt}"
 
 
 def _against_peers(hurt: Keyed, fnr: Fnr) -> dict[str, float] | None:
@@ -146,9 +154,12 @@ def measured_cause(cause: Cause, about: Keyed | None = None) -> str:
     """The cause for the slice that the text is `about`, or else for the one that most surely pays."""
     own = next((each for each in cause.measured_slices if about and each.key() == about.key()), None)
     payer = own or _pays_most(cause.measured_slices)
+    if cause.conclusion_hidden:
+        return "The slice that most surely pays for privacy is hidden by --min-cell, and so is its cause."
     if payer is None:
         return f"Over {cause.runs} runs, no slice pays a clear cost for privacy, so there is no cause to name."
-    return f"{cause_in_words(payer)} These are means of {cause.runs} runs."
+    basis = "The intervals cover" if cause.is_of_one_model else "These are means of"
+    return f"{cause_in_words(payer)} {basis} {cause.runs} runs."
 
 
 def under_attack(attack: Robustness) -> str:

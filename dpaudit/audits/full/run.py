@@ -21,7 +21,7 @@ from dpaudit.audits.train.result import Training
 from dpaudit.errors import InputError
 from dpaudit.runs.executor import ExecutorSpec
 from dpaudit.subject.baseline import attach_baseline
-from dpaudit.subject.retraining import attach_repeats
+from dpaudit.subject.retraining import SPREAD_RUNS, attach_repeats, table_of_recipe
 from dpaudit.subject.spec import BaselineSpec
 from dpaudit.subject.subject import Subject
 
@@ -39,6 +39,7 @@ class AuditSpec:
     skip: tuple[str, ...]
     cause: CauseSpec | None = None
     runs: int = 1  # With more, the recipe is judged, and not this one model.
+    needs_spread: bool = False  # The costs' intervals must allow for training again.
     executor: ExecutorSpec = field(default_factory=ExecutorSpec)
 
 
@@ -69,7 +70,10 @@ def audit_subject(
         attach_repeats(
             subject, spec.runs, spec.baseline.twin_lr, None if "attack" in spec.skip else spec.attack, spec.executor
         )
-    disparity = full_disparity_of(subject, spec.disparity)
+    # The cause rests on further runs anyway, and both sections must give a cost the same interval.
+    runs = spec.runs if spec.runs > 1 else SPREAD_RUNS if spec.needs_spread else spec.cause.runs if spec.cause else 1
+    recipe = table_of_recipe(subject, runs, spec.baseline.twin_lr, spec.executor) if runs > spec.runs else None
+    disparity = full_disparity_of(subject, spec.disparity, recipe)
     fnr = section("fnr", lambda: measure_fnr(subject, what_if=training is None))
     attack = section("attack", lambda: measure_robustness(subject, spec.attack))
     membership = None
@@ -77,7 +81,7 @@ def audit_subject(
         membership = section("membership", lambda: measure_membership(subject, asked))
     cause = None
     if explaining := spec.cause:
-        cause = section("explain", lambda: measure_cause(subject, explaining, fnr))
+        cause = section("explain", lambda: measure_cause(subject, replace(explaining, runs=runs), fnr, disparity.table))
     repair = section("remedy", find_repair) if find_repair else None
     figures = Figures(subject.privacy, disparity, fnr, attack, membership)
     result = AuditResult(

@@ -9,6 +9,7 @@ from dpaudit.audits.robustness.result import AtRadius, Robustness
 from dpaudit.data.dataset import Layout
 from dpaudit.data.kinds import kind_of
 from dpaudit.evaluation.examples import Examples
+from dpaudit.evaluation.outcomes import row_keys, sealed
 from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import breakdown, overall
@@ -37,9 +38,10 @@ def measure_robustness(subject: Subject, spec: AttackSpec) -> Robustness:
     if masked := next((each.masking for each in attacked if each.masking), None):
         notices.warn("gradients-masked", reason=masked)
     partitions = partitions_of(clean)
-    results = []
+    keys, results = row_keys(subject.dataset, rows), []
     for each, other in zip(attacked, others, strict=True):
-        figures = breakdown(each.examples.beside(other), partitions).fields()
+        table = replace(each.examples.beside(other), row_keys=keys)
+        figures = breakdown(table, partitions).fields() | {"table": table, "outcomes": sealed(table)}
         result = AtRadius(**figures, norm=spec.norm, radius=each.radius, broken_by=each.broken_by)
         results.append(result.with_known(masked_gradients=each.masking))
     runs = [run.clean or run for run in attacked[0].examples.runs]

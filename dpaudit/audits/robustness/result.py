@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from dpaudit.evaluation.slices import Breakdown, Slice
+from dpaudit.evaluation.slices import Slice, Tabled
 from dpaudit.record import Record
 from dpaudit.results import Result
 
 
-class AtRadius(Breakdown):
+class AtRadius(Tabled):
     """Accuracy here is robust accuracy, and loss the highest that was found."""
 
     norm: Literal["linf", "l2"]

@@ -16,11 +16,10 @@ def _run(request: "Request") -> Answer:
     from dpaudit.audits.robustness.measure import measure_robustness
     from dpaudit.audits.robustness.result import AttackResult
     from dpaudit.commands import resolve
-    from dpaudit.subject.baseline import attach_baseline
+    from dpaudit.commands.baselines import measured_baseline
 
     settings = request.settings
-    attach_baseline(subject, resolve.baseline(settings))
-    disparity = disparity_of(subject, resolve.disparity(settings))
+    disparity = disparity_of(subject, resolve.disparity(settings), measured_baseline(request, subject))
     robustness = measure_robustness(subject, resolve.attack(settings))
     result = AttackResult(**robustness.fields(), **subject.common())
     return Answer(result, Figures(subject.privacy, disparity=disparity, attack=robustness))

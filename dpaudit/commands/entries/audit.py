@@ -34,6 +34,7 @@ def _run(request: "Request") -> Answer:
         skip=tuple(settings.skip),
         cause=resolve.cause(settings) if settings.explain else None,
         runs=settings.seeds or 1,
+        needs_spread=request.policy.needs_spread,
         executor=resolve.executor(settings),
     )
     training = describe_training(trained, resolve.saving(settings)) if trained else None

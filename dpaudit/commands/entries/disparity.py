@@ -4,11 +4,15 @@ from typing import TYPE_CHECKING
 
 from dpaudit import config
 from dpaudit.commands.command import GATED_ON_ACCURACY, OPENING, STATED_RECIPE, Answer, Command, options
+from dpaudit.config.described import flag_of
 from dpaudit.errors import InputError
 
 if TYPE_CHECKING:
     from dpaudit.audits.disparity.result import DisparityResult
     from dpaudit.commands.request import Request
+
+_FOR_PREDICTIONS = ("prediction", "baseline_prediction", "score", "baseline_score")
+_FOR_A_MODEL = ("arch", "test_data", "twin_lr", "accept_guess", "show_images")
 
 
 def _run(request: "Request") -> Answer:
@@ -29,6 +33,7 @@ def _of_predictions(request: "Request", path: str) -> "DisparityResult":
         raise InputError("Give either a model and its rows, or --predictions, not both.")
     if settings.twin or settings.baseline:
         raise InputError("--twin and --baseline need a model. With --predictions, use --baseline-prediction COL.")
+    _refuse(request, _FOR_A_MODEL, "needs a model, and has no use with --predictions")
     spec = PredictionsSpec(
         path=path,
         data=resolve.data(settings),
@@ -43,16 +48,26 @@ def _of_predictions(request: "Request", path: str) -> "DisparityResult":
 
 
 def _of_model(request: "Request") -> "DisparityResult":
+    _refuse(request, _FOR_PREDICTIONS, "names a column of --predictions, and has no use with a model")
     subject = request.open()
     from dpaudit.audits.disparity.of_model import check_options, full_disparity_of
     from dpaudit.audits.disparity.result import DisparityResult
     from dpaudit.commands import resolve
-    from dpaudit.subject.baseline import attach_baseline
+    from dpaudit.commands.baselines import measured_baseline
 
-    spec = resolve.disparity(request.settings)
-    check_options(subject, spec)
-    attach_baseline(subject, resolve.baseline(request.settings))
-    return DisparityResult(**full_disparity_of(subject, spec).fields(), **subject.common())
+    spec, threshold = resolve.disparity(request.settings), request.settings.threshold
+    check_options(subject, spec, threshold)
+    disparity = full_disparity_of(subject, spec, measured_baseline(request, subject), threshold)
+    common = subject.common()
+    if threshold is not None:
+        common["setup"]["positive class"] = f"{disparity.positive_class}, from a probability of {threshold:g}"
+    return DisparityResult(**disparity.fields(), **common)
+
+
+def _refuse(request: "Request", names: tuple[str, ...], why: str) -> None:
+    """A config may serve both forms of the command, so only flags count."""
+    if given := [name for name in names if name in request.settings.flags and getattr(request.settings, name)]:
+        raise InputError(f"{flag_of(given[0])} {why}. Leave it out.")
 
 
 COMMAND = Command(

@@ -21,7 +21,8 @@ def _run(request: "Request") -> Answer:
     subject.fit_spec()  # It refuses a model without training rows before anything is measured.
     fnr = measure_fnr(subject, what_if=False) if subject.privacy.max_grad_norm else None
     cause = measure_cause(subject, resolve.cause(settings), fnr)
-    return Answer(ExplainResult(**cause.fields(), **subject.common()), Figures(subject.privacy, fnr=fnr))
+    figures = Figures(subject.privacy, fnr=fnr, groups=subject.dataset.test.groups)
+    return Answer(ExplainResult(**cause.fields(), **subject.common()), figures)
 
 
 COMMAND = Command(

@@ -68,8 +68,8 @@ def handling_notes(result: Result) -> list[str]:
     )
     if result.min_cell:
         notes.append(
-            f"{result.hidden_slices:,} slice(s) are hidden: those under {result.min_cell:,} rows, "
-            "and any that would give them away."
+            f"{result.hidden_slices:,} slice(s) are hidden: those with under {result.min_cell:,} rows, or as few that "
+            "are right or wrong, and any that would give them away. A row that is marked is so among those shown."
         )
     return notes
 

@@ -8,7 +8,19 @@ from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Slice
 from dpaudit.evaluation.worst import worst_first
 from dpaudit.report import drawing
-from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, percent, signed_points, span
+from dpaudit.report.blocks import (
+    Block,
+    Bullets,
+    Heading,
+    PageOnly,
+    Plot,
+    Table,
+    Text,
+    decimals,
+    percent,
+    signed_points,
+    span,
+)
 from dpaudit.report.views.common import by_columns, overall_text, slice_sets, slice_table
 from dpaudit.report.views.rates import rate_blocks
 
@@ -48,6 +60,7 @@ def _score_blocks(result: Disparity) -> list[Block]:
     found: list[Block] = [Text("How good the probabilities are, in points:"), _score_table("Scores", slices, "")]
     if result.overall.brier_cost is not None:
         found.append(_score_table("Cost", slices, "_cost"))
+    found += _level_blocks(result)
     for header, groups in (by_columns(slices[1:]) or {"": slices}).items():
         largest = sorted((each for each in groups if each.reliability), key=lambda each: -each.n)[:_CURVES]
         if not largest:
@@ -55,6 +68,33 @@ def _score_blocks(result: Disparity) -> list[Block]:
         caption = f"Reliability{header and f' by {header}'}: honest probabilities lie on the diagonal"
         found.append(Plot(caption, partial(drawing.reliability_curves, largest), 3.4))
     return found
+
+
+def _level_blocks(result: Disparity) -> list[Block]:
+    """Of two classes, the rarer one alone, since the commoner one's ratio is always nearer to 1."""
+    slices = [each for each in (*result.by_class, *result.by_cell) if each.observed_over_expected is not None]
+    if len(result.by_class) == 2:
+        rarer = min(result.by_class, key=lambda each: each.n).class_name
+        slices = [each for each in slices if each.class_name == rarer]
+    elif len(result.by_class) > 2:
+        slices = [each for each in slices if not each.group or each.class_name == result.positive_class]
+    if not slices:
+        return []
+    ratios = [each.observed_over_expected or 0 for each in slices]
+    rows = [
+        [
+            each.title,
+            f"{each.n:,}",
+            decimals(ratio, 2),
+            " to ".join(decimals(end, 2) for end in each.observed_over_expected_ci or ()),
+        ]
+        for each, ratio in zip(slices, ratios, strict=True)
+    ]
+    furthest = sorted(range(len(rows)), key=lambda index: -abs(ratios[index] - 1))
+    return [
+        Text("The cases observed, over those that the probabilities expect. Above 1, the model expects too few:"),
+        Table(["Level", "Observed", "Over expected", "95% CI"], rows, urgency=furthest),
+    ]
 
 
 def _score_table(header: str, slices: list[Slice], suffix: str) -> Table:

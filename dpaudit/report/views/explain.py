@@ -37,6 +37,11 @@ def blocks(result: Cause, conclude: bool = True) -> list[Block]:
         Text(
             f"The recipe was trained {result.runs} times in each of these ways. A cost is the twins' lead in points, "
             "and is the sum of its two parts. The intervals cover the choice of test rows and the spread between runs."
+            + (
+                " The costs, and the first arm and the twin, are the audited model's own."
+                if result.is_of_one_model
+                else ""
+            )
         ),
         Table(["Arm", "Learning rate", "Accuracy"], arms),
     ]

@@ -18,6 +18,7 @@ def rate_blocks(result: Disparity) -> list[Block]:
         Text(
             f"How often {result.positive_class!r} is predicted, among all rows, those that are positive and those that "
             "are not. Base is the share that truly is positive, and Ratio is to the highest rate."
+            + (" If the other outcome is the favourable one, pass it to --positive." if result.positive_assumed else "")
         )
     ]
     for header, slices in by_columns(groups).items():

@@ -1,0 +1,17 @@
+"""Giving a subject the baseline that a request asks for."""
+
+from dpaudit.commands import resolve
+from dpaudit.commands.request import Request
+from dpaudit.evaluation.examples import Examples
+from dpaudit.subject.baseline import attach_baseline
+from dpaudit.subject.retraining import SPREAD_RUNS, table_of_recipe
+from dpaudit.subject.subject import Subject
+
+
+def measured_baseline(request: Request, subject: Subject) -> Examples | None:
+    """Attach the baseline. If the policy limits a cost, also train again, and return the table of all the runs."""
+    spec = resolve.baseline(request.settings)
+    attach_baseline(subject, spec)
+    if not request.policy.needs_spread:
+        return None
+    return table_of_recipe(subject, SPREAD_RUNS, spec.twin_lr, resolve.executor(request.settings))
