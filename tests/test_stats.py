@@ -55,3 +55,13 @@ def test_a_gap_of_two_large_groups_is_as_narrow_as_the_normal_interval():
     hits, n = np.array([8000, 7000]), np.array([10_000, 10_000])
     low, high = stats.gap_interval(hits / n, lambda tail: stats.proportion_limits(hits, n, tail))
     assert high - low == pytest.approx(2 * 1.96 * np.sqrt(0.16 / 1e4 + 0.21 / 1e4), rel=0.1)
+
+
+def test_a_gap_covers_runs_that_move_two_slices_apart():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(1000):
+        by_run = np.array([0.9, 0.6]) + np.outer(rng.normal(0, 0.02, 4), [1, -1])
+        mean = by_run.mean(0)
+        low, high = stats.gap_interval(mean, lambda tail, mean=mean: (mean, mean), by_run=by_run)
+        covered.append(low <= 0.3 <= high)
+    assert np.mean(covered) >= 0.945

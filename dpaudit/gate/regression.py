@@ -17,6 +17,7 @@ from dpaudit.results import Check, Result
 from dpaudit.text import decode_text
 
 _DROP = "max_accuracy_drop"
+_ONE_RUN_EACH = "this model is worse than that one; to compare their recipes, use --seeds"
 
 
 def read_report(path: str) -> Figures:
@@ -96,7 +97,10 @@ def _drop(name: str, old: Slice, new: Slice, pairing: Pairing | None, tail: floa
     margin = stats.margin_between_runs(old.accuracy_by_run or (), new.accuracy_by_run or (), tail)
     ci = max(-1.0, drop - math.hypot(drop - low, margin)), min(1.0, drop + math.hypot(high - drop, margin))
     check = Check(rule=_DROP, limit=0, value=drop, ci=ci, verdict="pass", subject=name, paired=pairing is not None)
-    return check.replace(verdict="fail") if stats.clearly_above(ci, 0) else check
+    if not stats.clearly_above(ci, 0):
+        return check
+    is_one_draw = not (old.accuracy_by_run or new.accuracy_by_run)
+    return check.replace(verdict="fail").with_known(reason=_ONE_RUN_EACH if is_one_draw else None)
 
 
 def _privacy_checks(was: Privacy, now: Privacy) -> list[Check]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from dpaudit.audits.cause.result import Cause
 from dpaudit.audits.disparity.result import Disparity
 from dpaudit.data.column import Column
 from dpaudit.evaluation.slices import Keyed, Slice
@@ -100,7 +101,7 @@ class SmallCells:
     def __init__(
         self, found: list[Record], disparity: Disparity | None, groups: Mapping[str, Column] | None, least: int
     ) -> None:
-        self._groups, self._least = groups, least
+        self._disparity, self._groups, self._least = disparity, groups, least
         self._sums: dict[frozenset[tuple[Key, bool]], Sums] = {}
         self._spared = _worst_served(disparity, least) if disparity else set()
         small = self._in_all(found, set())
@@ -109,7 +110,10 @@ class SmallCells:
 
     def withheld(self, section: Record) -> Withheld:
         """A section may count rows in ways of its own, as under attack."""
-        slices = self._hidden(section, self.everywhere, _hits(section))
+        already = self.everywhere
+        if isinstance(section, Cause) and self._disparity:  # Its costs would give the baseline's accuracy back.
+            already = self.withheld(self._disparity).baseline
+        slices = self._hidden(section, already, _hits(section))
         baseline = self._hidden(section, slices, _counts(section, "baseline_accuracy"))
         return Withheld(slices, baseline, self._few_false_positives(section))
 

@@ -1,5 +1,6 @@
 """How slices add up to each other, which is what a reader could use to work a hidden one out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -45,7 +46,11 @@ class Sums:
             members = _members(self.keys, sizes, groups)
             whole += _add_nested(parts, members)
             others = self._relations_among(members)
-        self.sums: list[Sum] = [(total, keys) for (total, _), keys in parts.items()]
+        # The smallest come first: a slice that is covered within a small total leaves the larger ones showing.
+        self.sums: list[Sum] = sorted(
+            ((total, keys) for (total, _), keys in parts.items()),
+            key=lambda each: sizes[each[0]] if each[0] else math.inf,
+        )
         equations = sparse.lil_array((len(whole), len(self.keys)))
         for row, (total, keys) in enumerate(whole):
             equations[row, [self.position[key] for key in (total, *keys)]] = [-1, *[1] * len(keys)]

@@ -186,3 +186,35 @@ def test_the_fast_input_gradient_is_exact(stride, rows, columns, padding, height
     with fast_stems(layer):
         assert "Stem" in type(layer(x).grad_fn).__name__
         torch.testing.assert_close(torch.autograd.grad(layer(x).square().sum(), x), expected)
+
+
+def test_the_default_table_model_gets_its_exact_worst_case_and_no_blame():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"arrears": np.maximum(rng.normal(0, 12, 3000), 0).round(), "dose": rng.normal(0, 1, 3000)})
+    table["label"] = (table.arrears / 6 + np.cos(3 * table.dose) + rng.normal(0, 0.4, 3000) > 1).astype(int)
+    table[:2700].to_csv("t.csv", index=False)
+    table[2700:].to_csv("test.csv", index=False)
+    model = dpaudit.train(data="t.csv", test_data="test.csv", label="label", steps=60, seed=0, out="m.pt").model
+    result = dpaudit.attack("m.pt", radius=0.1, min_robust_accuracy=0.01)
+    assert (result.results[0].masked_gradients, result.exit_code) == (None, 0)
+
+    # The model is additive, so each column's worst move is found alone, on a fine grid.
+    x, sign = (
+        torch.tensor(table[["arrears", "dose"]][2700:].to_numpy()),
+        2 * torch.tensor(table.label[2700:].to_numpy()) - 1,
+    )
+
+    def margin(points):
+        return sign * model(points).detach().diff()[:, 0]
+
+    worst = margin(x)
+    for column, each in enumerate(model.spec.layout.features):
+        moved, lowest = x.clone(), margin(x)
+        for shift in np.linspace(-0.1, 0.1, 801) * (each.high - each.low):
+            moved[:, column] = (x[:, column] + shift).clamp(
+                x[:, column].clamp(max=each.low), x[:, column].clamp(min=each.high)
+            )
+            lowest = lowest.minimum(margin(moved))
+        worst += lowest - margin(x)
+    assert result.results[0].overall.accuracy == pytest.approx((worst > 0).double().mean().item(), abs=1.5 / 300)
+    assert dpaudit.attack("m.pt", radius=0.1, norm="l2").results[0].masked_gradients is None

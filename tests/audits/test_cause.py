@@ -65,3 +65,19 @@ def test_refusals(cli, model):
     assert "--seeds 2" in cli.error(f"explain {model} --seeds 1")
     cli.json("train --no-privacy --steps 2 --lr 0.1")
     assert "not private" in cli.error("explain model.pt")
+
+
+@pytest.mark.parametrize("options", ["", "--seeds 2", "--baseline base.pt"])
+def test_one_report_gives_a_slice_one_cost(cli, options):
+    recipe = "--steps 10 --seed 0"
+    accuracy = cli.json(f"train {recipe} --epsilon 1")["overall"]["accuracy"]
+    if "baseline" in options:
+        cli.json(f"train {recipe} --no-privacy --out base.pt")
+    report = cli.json(f"audit model.pt --explain --skip attack --skip fnr {options}")
+    shown, split = (
+        [each["overall"], *each["by_class"], *each["by_cell"]] for each in map(report.get, ("disparity", "explain"))
+    )
+    for first, second in zip(shown, split, strict=True):
+        assert (first["privacy_cost"], first["privacy_cost_ci"]) == (second["privacy_cost"], second["privacy_cost_ci"])
+        assert second["privacy_cost"] == pytest.approx(second["due_to_clipping"] + second["due_to_noise"])
+    assert (shown[0]["accuracy"] == accuracy) == ("seeds" not in options)

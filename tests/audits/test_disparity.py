@@ -3,8 +3,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from fairlearn import metrics
+from scipy import special
 from sklearn.metrics import accuracy_score
+
+import dpaudit
 
 PREDICTIONS = "disparity --predictions p.csv --label y --prediction p --group g"
 
@@ -159,3 +163,17 @@ def test_the_long_tail_pays_most_and_its_images_are_opt_in(cli):
         False,
         True,
     ]
+
+
+def test_a_threshold_moves_a_models_cut(cli):
+    net = torch.nn.Linear(1, 1, bias=False)
+    net.weight.data[:] = 1
+    x = np.linspace(-4, 4, 1000)
+    for positive, selected in (("1", special.expit(x) >= 0.2), ("0", special.expit(-x) >= 0.2)):
+        overall = dpaudit.disparity(net, x, (x > 0).astype(int), threshold=0.2, positive=positive).overall
+        assert overall.selection_rate == selected.mean() > 0.6
+        assert overall.true_positive_rate == 1
+    with pytest.raises(dpaudit.InputError, match="probability between 0 and 1"):
+        dpaudit.disparity(net, x, x > 0, threshold=20)
+    assert "--score names a column of --predictions" in cli.error("disparity model.pt --score p")
+    assert "--twin-lr needs a model" in cli.error(PREDICTIONS + " --twin-lr 1")

@@ -32,7 +32,7 @@ def of_predictions(policy):
             lines.append(f"{label},{label ^ (row >= accuracy * ROWS)},{label ^ (row >= baseline * ROWS)},{g},{h}")
     Path("p.csv").write_text("\n".join(lines))
     columns = {"label": "y", "prediction": "p", "baseline_prediction": "base", "group": ["g", "h"]}
-    return dpaudit.disparity(predictions="p.csv", policy=policy, **columns)
+    return dpaudit.disparity(predictions="p.csv", positive="1", policy=policy, **columns)
 
 
 def of_scores(policy):
@@ -44,6 +44,15 @@ def of_scores(policy):
             lines.append(f"{label},{ours},{theirs},{g}")
     Path("p.csv").write_text("\n".join(lines))
     return dpaudit.disparity(predictions="p.csv", label="y", score="p", baseline_score="base", group="g", policy=policy)
+
+
+def of_levels(policy):
+    """Every score is 0.2. The outcome comes about in 20% of group a, and 30% of group b."""
+    rows = [
+        f"{int(row < share * 8 * ROWS)},0.2,{g}" for g, share in (("a", 0.2), ("b", 0.3)) for row in range(8 * ROWS)
+    ]
+    Path("p.csv").write_text("\n".join(["y,p,g", *rows]))
+    return dpaudit.disparity(predictions="p.csv", label="y", score="p", group="g", policy=policy)
 
 
 def of_budget(policy):
@@ -106,6 +115,8 @@ KNOWN = {
     "max_calibration_error": (of_scores, 0.1, 0.025),
     "max_group_calibration_error": (of_scores, 0.2, 0.025),
     "max_calibration_error_cost": (of_scores, 0.1, 0.025),
+    "max_level_error": (of_levels, 0.25, 0.04),
+    "max_group_level_error": (of_levels, 0.5, 0.05),
     "min_robust_accuracy": (of_attack, 0.625, 0.03),
     "min_group_robust_accuracy": (of_attack, 0.5, 0.03),
     "min_fnr": (of_fnr, 50, 1),

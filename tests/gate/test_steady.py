@@ -134,7 +134,7 @@ def test_a_failure_is_one_json_document_too(cli, command):
 
 def test_a_sweep_runs_membership_and_judges_the_new_rules(cli):
     Path("s.yaml").write_text(
-        "grid: {sigma: [1]}\nseeds: 1\nsteps: 20\naudits: membership\nreferences: 1\npolicy: p.yaml"
+        "grid: {sigma: [1]}\nseeds: 1\nsteps: 20\naudits: membership\nreferences: 1\npositive: 1\npolicy: p.yaml"
     )
     rules = ["max_membership_auc: 0.7", "min_slice_size: 9", "min_demographic_parity_ratio: 0.5", "min_auc: 0.6"]
     Path("p.yaml").write_text("\n".join([*rules, "slices: {class=0: {min_accuracy: 0.5}}"]))

@@ -11,6 +11,7 @@ from dpaudit.audits.disparity.spec import PredictionsSpec
 from dpaudit.data.column import Column, concatenate, tidy
 from dpaudit.data.groups import read_groups
 from dpaudit.data.names import DASHES, MISSING
+from dpaudit.data.people import warn_of_repeated_people
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_reader import read_table
@@ -51,6 +52,7 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
     classes = data.classes or _classes(labels, predicted, data.keep_case)
     label, prediction, *others = [_positions(column, classes, table, data) for column in (labels, *predicted)]
     users = read_users(table.columns[table.find(data.user, "--user")], table.name, data) if data.user else None
+    warn_of_repeated_people(table, data.replace(categorical=[*data.categorical, *asked.values()]), users)
     examples = Examples(classes, label, read_groups(table, data), prediction, users=users)
     examples = _with_scores(examples, table, spec.score, spec)
     baseline = None

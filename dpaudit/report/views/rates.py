@@ -22,7 +22,8 @@ def rate_blocks(result: Disparity) -> list[Block]:
         )
     ]
     for header, slices in by_columns(groups).items():
-        tables: list[Block] = [_table(header, slices, name) for name in _RATES]
+        is_whole = sum(each.n for each in slices) == result.overall.n  # Or else the highest rate may be a hidden one.
+        tables: list[Block] = [_table(header, slices, name, is_whole) for name in _RATES]
         found += [PageOnly(tables)] if slices[0].is_intersection else tables
     return found + _gap_blocks(result)
 
@@ -32,8 +33,8 @@ def _rows_counted(each: Slice, name: str) -> int:
     return {"selection_rate": each.n, "true_positive_rate": positives}.get(name, each.n - positives)
 
 
-def _table(header: str, slices: list[Slice], name: str) -> Table:
-    highest = max(getattr(each, name) or 0 for each in slices)
+def _table(header: str, slices: list[Slice], name: str, is_whole: bool) -> Table:
+    highest = max(getattr(each, name) or 0 for each in slices) if is_whole else None
     headers = [header, "n", "Base", _RATES[name], "95% CI", "Ratio"]
     rows = []
     for each in slices:
