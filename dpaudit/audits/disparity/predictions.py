@@ -11,11 +11,13 @@ from dpaudit.audits.disparity.spec import PredictionsSpec
 from dpaudit.data.column import Column, concatenate, tidy
 from dpaudit.data.groups import read_groups
 from dpaudit.data.names import DASHES, MISSING
+from dpaudit.data.people import warn_of_repeated_people
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table
 from dpaudit.data.table_reader import read_table
 from dpaudit.data.table_source import MAX_CLASSES, labelled_rows, read_classes, read_users
 from dpaudit.errors import InputError, listing
+from dpaudit.evaluation.baselines import problem_of_given
 from dpaudit.evaluation.examples import Examples
 from dpaudit.files import sha256_of
 from dpaudit.privacy.statement import Privacy
@@ -50,13 +52,16 @@ def disparity_of_predictions(spec: PredictionsSpec) -> DisparityResult:
     classes = data.classes or _classes(labels, predicted, data.keep_case)
     label, prediction, *others = [_positions(column, classes, table, data) for column in (labels, *predicted)]
     users = read_users(table.columns[table.find(data.user, "--user")], table.name, data) if data.user else None
+    warn_of_repeated_people(table, data.replace(categorical=[*data.categorical, *asked.values()]), users)
     examples = Examples(classes, label, read_groups(table, data), prediction, users=users)
     examples = _with_scores(examples, table, spec.score, spec)
     baseline = None
     if others:
         other = _with_scores(replace(examples, prediction=others[0], scores=None), table, spec.baseline_score, spec)
         examples = examples.beside(other)
-        baseline = Baseline(kind="predictions", accuracy=other.correct.mean())
+        if problem := problem_of_given(other, examples):
+            notices.warn("baseline-unfit", problem=problem)
+        baseline = Baseline(kind="predictions", accuracy=other.correct.mean()).with_known(problem=problem)
     disparity = measure_disparity(examples, spec.positive, baseline)
     setup = {"predictions": table.name, "test rows": f"{len(table):,}"}
     setup |= {"label": data.label} | ({"predictions SHA-256": digest} if (digest := sha256_of(spec.path)) else {})

@@ -18,10 +18,12 @@ def rate_blocks(result: Disparity) -> list[Block]:
         Text(
             f"How often {result.positive_class!r} is predicted, among all rows, those that are positive and those that "
             "are not. Base is the share that truly is positive, and Ratio is to the highest rate."
+            + (" If the other outcome is the favourable one, pass it to --positive." if result.positive_assumed else "")
         )
     ]
     for header, slices in by_columns(groups).items():
-        tables: list[Block] = [_table(header, slices, name) for name in _RATES]
+        is_whole = sum(each.n for each in slices) == result.overall.n  # Or else the highest rate may be a hidden one.
+        tables: list[Block] = [_table(header, slices, name, is_whole) for name in _RATES]
         found += [PageOnly(tables)] if slices[0].is_intersection else tables
     return found + _gap_blocks(result)
 
@@ -31,8 +33,8 @@ def _rows_counted(each: Slice, name: str) -> int:
     return {"selection_rate": each.n, "true_positive_rate": positives}.get(name, each.n - positives)
 
 
-def _table(header: str, slices: list[Slice], name: str) -> Table:
-    highest = max(getattr(each, name) or 0 for each in slices)
+def _table(header: str, slices: list[Slice], name: str, is_whole: bool) -> Table:
+    highest = max(getattr(each, name) or 0 for each in slices) if is_whole else None
     headers = [header, "n", "Base", _RATES[name], "95% CI", "Ratio"]
     rows = []
     for each in slices:
