@@ -5,7 +5,11 @@ from typing import Any
 from dpaudit.config import Settings
 from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError
+from dpaudit.privacy.statement import default_delta
 from dpaudit.training.checkpoint import Stored, open_stored
+from dpaudit.training.defaults import complete_recipe, private_learning_rate
+from dpaudit.training.recipe import Recipe
+from dpaudit.training.spec import RecipeChoice
 
 _RECIPE = ("steps", "batch_size", "lr", "momentum", "optimizer", "weight_decay", "average")
 _REMEDIES = ("clipping", "freeze", "freeze_at", "balance", "class_weight", "adversarial")
@@ -28,6 +32,8 @@ def options_of_checkpoint(path: str, settings: Settings) -> dict[str, Any]:
     found = stored.provenance.spec.model_dump(mode="json", exclude_unset=True, exclude={"by_position"})
     found |= {"epsilon": privacy.epsilon, "delta": privacy.delta, "clip": privacy.max_grad_norm}
     found |= {name: getattr(recipe, name) for name in _RECIPE}
+    for name in _following_the_count(stored, recipe):
+        del found[name]
     found |= recipe.model_dump(include=set(_REMEDIES), exclude_defaults=True)
     if recipe.adapt_rate:
         found["adapt_rate"] = recipe.adapt_rate
@@ -36,6 +42,21 @@ def options_of_checkpoint(path: str, settings: Settings) -> dict[str, Any]:
     if recipe.batches == "cyclic":
         found["hidden_state"] = True
     return found | _model_options(stored, path, settings)
+
+
+def _following_the_count(stored: Stored, recipe: Recipe) -> list[str]:
+    """The values that were defaults for that run's number of rows. A new run takes them from its own noisy count."""
+    privacy, spec = stored.privacy, stored.model.spec
+    if not (privacy.batch_size and privacy.sample_rate and privacy.noise_multiplier and privacy.max_grad_norm):
+        return []
+    units = round(privacy.batch_size / privacy.sample_rate)
+    usual = {
+        "batch_size": complete_recipe(RecipeChoice(), spec, units, privacy.unit).batch_size,
+        "steps": complete_recipe(RecipeChoice(batch_size=recipe.batch_size), spec, units, privacy.unit).steps,
+        "lr": private_learning_rate(recipe, spec, privacy.noise_multiplier, privacy.max_grad_norm),
+    }
+    names = [name for name, value in usual.items() if getattr(recipe, name) == value]
+    return [*names, "delta"] if privacy.delta == default_delta(units) else names
 
 
 def _model_options(stored: Stored, path: str, settings: Settings) -> dict[str, Any]:

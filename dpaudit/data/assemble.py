@@ -19,7 +19,7 @@ from dpaudit.data.sources import read_source
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.splits import HELD_OUT, draws, is_by_position, row_keys, stratified_split, thinned
 from dpaudit.data.survey import Survey
-from dpaudit.data.table import Table
+from dpaudit.data.table import Table, header_key
 from dpaudit.data.transforms import pad_source, shape_before_padding
 from dpaudit.data.units import settle_units
 from dpaudit.data.users import split_users
@@ -84,15 +84,11 @@ def assemble(
         source = pad_source(source, spec)
     source = _with_origins(source)
     if survey or (split and not is_by_position(source, spec)):
-        keys = row_keys(source.main, [*source.not_features, spec.text or ""], spec.keep_case)
+        keys = row_keys(source.main, spec, [*source.not_features, spec.text or ""])
         source = replace(source, main=replace(source.main, keys=keys))
     train, test = _split(source, spec, split)
     if survey:
-        assert train.keys is not None
-        survey.key_to(np.sort(train.keys), np.sort(train.labels.hashes()))
-        survey.count(
-            len(train) if train.users is None else len(train.users.present()), "user" if train.users else "row"
-        )
+        _count(train, spec, survey)
     caveats: list[Notice] = []
     if layout is None:
         layout, caveats = fit_layout(source, train if len(train) else test, test, spec, foreign, survey)
@@ -111,6 +107,17 @@ def assemble(
     dataset = replace(dataset, is_standard=source.is_standard, train_keys=train.keys)
     dataset = replace(dataset, is_split_by_position=spec.by_position)
     return replace(dataset, units=survey.units, ledger=survey.ledger) if survey else dataset
+
+
+def _count(train: Part, spec: DataSpec, survey: Survey) -> None:
+    assert train.keys is not None
+    options = [sorted(map(header_key, names)) for names in (spec.drop, spec.categorical, spec.ranges, spec.categories)]
+    users = None if train.users is None else np.sort(train.users.hashes())
+    survey.key_to(np.sort(train.keys), np.sort(train.labels.hashes()), users, options, spec.keep_case)
+    if train.users is None:
+        survey.count(len(train), "row")
+    else:
+        survey.count(len(train.users.present()), "user")
 
 
 def _in_one_shape(source: Source, spec: DataSpec, layout: Layout | None, survey: Survey | None) -> Source:

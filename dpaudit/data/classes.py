@@ -11,6 +11,7 @@ from dpaudit.data.dataset import Part, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.names import name_key, sort_names, trimmed, value_key
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.spellings import typed_key
 from dpaudit.data.survey import Survey
 from dpaudit.data.table_source import declared_classes
 from dpaudit.errors import InputError, listing
@@ -56,8 +57,12 @@ def _learnt(train: Part, spec: DataSpec, survey: Survey, keep_case: bool) -> lis
         common |= survey.common("rarer class names", spellings, train.users, _CLOSER_SHARE)[0]
     # --thin names its classes, which declares them.
     classes = _one_of_each([*sorted(common, key=lambda name: -common[name]), *spec.thin], keep_case)
-    if len(classes) == 1:
-        classes += _opposite_of(classes[0])
+    # What is added from here on follows from the noisy answers and the network, and takes no further look.
+    expected = survey.expected_classes
+    if expected and set(map(typed_key, classes)) <= set(map(typed_key, expected)):
+        return expected
+    if len(classes) < 2:
+        return sort_names({*classes, *_opposite_of(classes[0])}) if classes else ["0", "1"]
     return sort_names(set(classes))
 
 
@@ -82,7 +87,7 @@ def _one_of_each(spellings: Iterable[str], keep_case: bool) -> list[str]:
 
 
 def _opposite_of(name: str) -> list[str]:
-    """`No` goes with `Yes`, however few rows hold it. Saying so takes no look at them."""
+    """`No` goes with `Yes`, however few rows hold it."""
     other = _OPPOSITES.get(name_key(name))
     if other is None:
         return []

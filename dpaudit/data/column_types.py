@@ -45,6 +45,8 @@ def fit_features(part: Part, spec: DataSpec, excluded: set[str], survey: Survey 
     undeclared = [name for name in names if name not in ranges and name not in declared]
     types = _voted_types(part, [name for name in undeclared if name not in forced], survey)
     types |= {name: "category" for name in undeclared if name in forced}
+    if survey and part.users is not None:
+        _require_declared_mark(table, [*ranges, *(name for name in types if types[name] == "number")])
     found = _undeclared_features(part, types, forced, spec.keep_case, survey)
     for name, (low, high) in ranges.items():
         found[name] = Feature(
@@ -63,6 +65,14 @@ def _check_width(table: Table, width: int) -> None:
     if width > MAX_FEATURES:
         raise InputError(
             f"{table.name} encodes to {width:,} features or more; the limit is {MAX_FEATURES:,}. Use --drop."
+        )
+
+
+def _require_declared_mark(table: Table, numeric: list[str]) -> None:
+    """Several rows are needed to settle a decimal mark, but they could all be one user's."""
+    if unclear := [name for name in numeric if table.infers_decimal_comma(name)]:
+        raise InputError(
+            f"Some numbers in {listing(unclear, 3)} could hold either decimal mark. Pass --decimal , to say."
         )
 
 
@@ -105,7 +115,10 @@ def _voted_types(part: Part, names: Sequence[str], survey: Survey | None) -> dic
 def _winner(name: str, votes: np.ndarray, deviation: float, units: int, is_exact: bool) -> Type | None:
     # Among very few rows, the noise hides even a full column.
     if votes.max() < 3.5 * deviation and units > 10 * deviation:
-        notices.warn("column-empty" if is_exact else "column-sparse", column=name)
+        if is_exact:
+            notices.warn("column-empty", column=name)
+        else:
+            notices.warn("column-sparse", column=name)
         return None
     others = votes[_WORD:]
     text = max(others.max(), others[others > 3 * deviation].sum())
@@ -169,7 +182,7 @@ def _folded(column: Column, name: str, keep_case: bool) -> Column:
 
     def fold(cell: str) -> str:
         key = name_key(cell, keep_case)
-        return key + "." if key.endswith(".") and key != "." else key  # Matching takes one full stop off again.
+        return key + "." if key.endswith((".", " ")) and key != "." else key  # Matching takes one full stop off again.
 
     return column.rename(fold)
 
@@ -182,7 +195,10 @@ def _instead_of_category(part: Part, name: str, types: dict[str, Type], survey: 
     """For a column in which no value is common. Codes may still say something by their order."""
     if types[name] == "number" and not slips.names_identifier(name):
         return _numeric(part, name, is_exact=survey is None)
-    notices.warn("column-identifier" if types[name] == "number" else "column-free-text", column=name)
+    if types[name] == "number":
+        notices.warn("column-identifier", column=name)
+    else:
+        notices.warn("column-free-text", column=name)
     return None
 
 

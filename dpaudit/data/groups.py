@@ -8,7 +8,7 @@ from dpaudit import notices
 from dpaudit.data.column import Column, tidy
 from dpaudit.data.names import MISSING, looks_missing
 from dpaudit.data.spec import TableSpec
-from dpaudit.data.table import Table
+from dpaudit.data.table import Table, header_key
 from dpaudit.errors import InputError
 
 MAX_GROUPS = 5000
@@ -73,8 +73,12 @@ def edges_of(group: Column) -> list[float]:
     return [float(name.rsplit("< ", 1)[1]) for name in group.names if "< " in name]
 
 
-def asks_for_quantiles(asked: list[float]) -> bool:
-    """Whether this value of --bin is a count, and not an edge."""
+def is_by_quantile(title: str, spec: TableSpec) -> bool:
+    """Whether this group column's edges depend on all the rows."""
+    return any(header_key(name) == header_key(title) and _asks_for_quantiles(asked) for name, asked in spec.bin.items())
+
+
+def _asks_for_quantiles(asked: list[float]) -> bool:
     return len(asked) == 1 and asked[0] % 1 == 0 and 2 <= asked[0] <= 10
 
 
@@ -85,7 +89,7 @@ def _binned(values: np.ndarray, asked: list[float], name: str) -> Column:
         return as_group(Column.of(values), name, keep_case=True)
     if not asked or not len(known):
         raise InputError(f"--bin {name} needs a count or edges, and a column with numbers in it.")
-    if asks_for_quantiles(asked):
+    if _asks_for_quantiles(asked):
         shares = np.linspace(0, 1, int(asked[0]) + 1)[1:-1]
         edges = np.unique(np.quantile(known, shares, method="higher"))
         edges = edges[edges > known.min()] if edges.max() > known.min() else np.unique(known)[1:2]

@@ -68,17 +68,6 @@ def warn_of_amounts(table: Table, label: str) -> None:
         notices.warn("label-like-amount", column=label, distinct=len(distinct))
 
 
-def warn_of_repeated_people(table: Table, in_use: set[str]) -> None:
-    """An identifier that repeats means that one person has several rows."""
-    for name, column in table.columns.items():
-        if name not in in_use and _PERSON.search(name):
-            counts = np.array(
-                [count for text, count in zip(column.names, column.counts(), strict=True) if text.strip()]
-            )
-            if (counts > 0).sum() >= 10 and (counts > 1).sum() >= 3:
-                notices.warn("identifier-repeats", column=name, rows=counts.max())
-
-
 def warn_of_giveaways(dataset: Dataset) -> None:
     """Sorted by a column that gives the label away, neighbouring rows almost always share their label."""
     train = dataset.train

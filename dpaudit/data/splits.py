@@ -10,6 +10,7 @@ import numpy as np
 
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Part, Source
+from dpaudit.data.groups import is_by_quantile
 from dpaudit.data.names import is_date, name_key, value_key
 from dpaudit.data.numbers import parse
 from dpaudit.data.spec import DataSpec
@@ -43,7 +44,7 @@ def _meaning(cell: str) -> str:
     return f"{number:.11e}".partition("e")[0]
 
 
-def row_keys(part: Part, exact_columns: Iterable[str] = (), keep_case: bool = False) -> np.ndarray:
+def row_keys(part: Part, spec: DataSpec, exact_columns: Iterable[str]) -> np.ndarray:
     """A 64-bit key for each row, from its own contents.
 
     Rows that training cannot tell apart are numbered, so that they fall on both sides as independent rows would.
@@ -59,15 +60,16 @@ def row_keys(part: Part, exact_columns: Iterable[str] = (), keep_case: bool = Fa
         exact = set(map(header_key, exact_columns))
         for title, column in part.features.columns.items():
             name = header_key(title)
-            texts = column.names if keep_case or name in exact else [text.strip().lower() for text in column.names]
+            texts = column.names if spec.keep_case or name in exact else [text.strip().lower() for text in column.names]
             identity = identity + _hashed(f"{name}\0{text}" for text in texts)[column.codes]
             meaning = meaning + _hashed(f"{name}\0{_meaning(text)}" for text in column.names)[column.codes]
     else:
         # Bytes and floats of one value are one record.
         records = _hashed(record.astype(np.float32).tobytes() for record in part.features)
         identity, meaning = identity + records, meaning + records
-        for group in part.groups.values():
-            identity = _mixed(identity) + group.hashes().view(np.uint64)
+        for title, group in part.groups.items():
+            if not is_by_quantile(title, spec):
+                identity = _mixed(identity) + group.hashes().view(np.uint64)
     return _mixed(meaning) + _ranks_within(identity, np.arange(len(part))).astype(np.uint64)
 
 

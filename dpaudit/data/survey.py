@@ -4,10 +4,8 @@ Whatever a model file says of its data is declared by the user, or comes from on
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
-from scipy import special
 
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Part, Rows
@@ -29,6 +27,7 @@ class Survey:
         self.allowance = Allowance(budget_for(declared_units), seed)
         self.units = declared_units or 0
         self.units_deviation = 0.0
+        self.expected_classes: list[str] = []  # Those that the network scores already, which are no secret.
 
     @property
     def ledger(self) -> Ledger:
@@ -50,14 +49,9 @@ class Survey:
 
     def common(self, title: str, names: Column, users: Column | None, share: float) -> tuple[dict[str, float], float]:
         """The names that enough units hold, with their noisy counts; and the threshold that they passed."""
-        look = self.allowance.look(title, share, delta_share=0.025)
-        if users is None:
-            counts = names.counts().astype(float)
-        else:
-            counts = _counts_by_user(names, users)
-            # A user can be the only holder of several names, and each has its chance to pass.
-            chance = special.ndtr((1 - look.threshold) / look.deviation) / _MOST_NAMES_PER_USER
-            look = replace(look, threshold=1 - look.deviation * float(special.ndtri(chance)))
+        names_each = 1 if users is None else _MOST_NAMES_PER_USER
+        look = self.allowance.look(title, share, delta_share=0.025, names_each=names_each)
+        counts = names.counts().astype(float) if users is None else _counts_by_user(names, users)
         return look.common(dict(zip(names.names, counts, strict=True))), look.threshold
 
 

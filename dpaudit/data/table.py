@@ -110,6 +110,11 @@ class Table:
             )
         return "."
 
+    def infers_decimal_comma(self, name: str) -> bool:
+        """Whether some cells of a column have a decimal comma only because other rows do."""
+        is_open = not self.decimal and Evidence.of([(self.whole or self).columns[name]]).unclear
+        return bool(is_open) and self._decimal_of(name) == ","
+
     def _refuse_both_marks(self, whole: "Table", name: str) -> None:
         """In a column of text, a few cells may well look like numbers of either kind."""
         column = whole.columns[name]
@@ -126,4 +131,8 @@ class Table:
 
     @cached_property
     def _evidence(self) -> Evidence:
-        return Evidence.of(self.columns.values())
+        """Each mark's rows in the column that has most, since one row can need it in many."""
+        found = Evidence()
+        for column in self.columns.values():
+            found.rows |= Evidence.of([column]).rows
+        return found

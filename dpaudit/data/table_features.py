@@ -48,14 +48,31 @@ def encode(table: Table, features: list[Feature], keep_case: bool) -> np.ndarray
             x[:, index] = np.where(np.isnan(values), np.nan, values + 0.0)  # One NaN and one zero, for hashing.
             continue
         column = table.columns[header]
-        codes = column.match(feature.categories, keep_case)
-        others = np.array([len(feature.categories) + _offset(name, feature) for name in column.names])
-        x[:, index] = np.where(codes < 0, others[column.codes], codes)
-        unseen = Column(column.codes[codes < 0], column.names).present()
+        x[:, index], is_unseen = category_codes(column, feature, keep_case)
+        unseen = Column(column.codes[is_unseen], column.names).present()
         is_list_whole = feature.declared or feature.named != feature.categories  # A release lists only the common ones.
         if is_list_whole and (unseen := [name.strip() for name in unseen if not looks_missing(name)]):
             notices.warn("values-unseen", column=header, values=unseen)
     return x
+
+
+def category_codes(column: Column, feature: Feature, keep_case: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's index, as `encode` gives it, and whether its category is not listed."""
+    categories = feature.categories or []
+    cells = Column(np.arange(len(column.names)), column.names)
+    listed = cells.match(categories, keep_case)
+    offsets = np.array([_offset(name, feature) for name in column.names], int)
+    codes = np.where(listed < 0, len(categories) + offsets, listed)
+    if feature.named is not None and feature.hashes_unpadded:
+        # The whole list is private. It may say which rare category a cell holds, but never which slot it takes.
+        named = cells.match(feature.named, keep_case)
+        slots = np.where(named < 0, len(feature.named) + offsets, named)
+        position = {name: index for index, name in enumerate(categories)}
+        plain = np.array(
+            [*(position[name] for name in feature.named), *(len(categories) + np.arange(feature.slot_count))]
+        )
+        codes = np.where(slots_of(feature)[codes] == slots, codes, plain[slots])
+    return codes[column.codes], (listed < 0)[column.codes]
 
 
 def _offset(name: str, feature: Feature) -> int:

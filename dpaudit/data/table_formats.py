@@ -11,6 +11,7 @@ import numpy as np
 
 from dpaudit import notices
 from dpaudit.data.column import Column
+from dpaudit.data.people import names_person
 from dpaudit.data.spellings import cell_text
 from dpaudit.data.table import header_key
 from dpaudit.data.table_rows import HEAD, Rows
@@ -78,7 +79,7 @@ def sheet_cells(content: bytes, name: str, sheet: str | None) -> Iterator[tuple[
 
 
 def read_parquet(content: bytes, name: str, only: Sequence[str] = ()) -> Any:
-    """The file as an Arrow table. If it has all of `only`, no other columns are read."""
+    """The file as an Arrow table. If it has all of `only`, no other columns but people's are read."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -89,7 +90,7 @@ def read_parquet(content: bytes, name: str, only: Sequence[str] = ()) -> Any:
             raise _too_large(name)
         keys = {header_key(column) for column in only}
         if keys and keys <= {header_key(title) for title in header}:
-            header = [title for title in header if header_key(title) in keys]
+            header = [title for title in header if header_key(title) in keys or names_person(title)]
         table = file.read(list(dict.fromkeys(header)))
     except (pa.ArrowException, OSError) as error:
         raise _not_parquet(name, error) from None

@@ -11,6 +11,7 @@ from dpaudit import notices
 from dpaudit.data.column import Column
 from dpaudit.data.delimited import split_rows
 from dpaudit.data.names import name_key
+from dpaudit.data.people import names_person
 from dpaudit.data.spec import TableSpec
 from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_formats import PARQUET, ZIP, parquet_columns, sheet_rows, unzipped
@@ -66,7 +67,7 @@ def read_table(
 def _columns_to_keep(header: list[str], only: Sequence[str]) -> list[int]:
     keys, wanted = list(map(header_key, header)), set(map(header_key, only))
     if wanted and wanted <= set(keys):
-        return [index for index, key in enumerate(keys) if key in wanted]
+        return [index for index, key in enumerate(keys) if key in wanted or names_person(header[index])]
     return list(range(len(header)))  # If one is missing, the error can then list the columns that do exist.
 
 

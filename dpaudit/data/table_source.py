@@ -12,6 +12,7 @@ from dpaudit.data.dataset import Part, Source
 from dpaudit.data.groups import read_groups
 from dpaudit.data.names import DASHES, MISSING, name_key, value_key
 from dpaudit.data.numbers import is_missing_number, parse
+from dpaudit.data.people import warn_of_repeated_people
 from dpaudit.data.spec import DataSpec
 from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_reader import read_table
@@ -40,8 +41,8 @@ def table_source(table: Table, spec: DataSpec) -> Source:
     table, labels = labelled_rows(table, label, spec)
     user = table.find(spec.user, "--user") if spec.user else None
     users = read_users(table.columns[user], table.name, spec) if user else None
-    if not spec.has_users:
-        slips.warn_of_repeated_people(table, {label, *(table.find(name, "--group") for name in spec.group)})
+    if not spec.simulate_users:
+        warn_of_repeated_people(table, spec, users)
     part = Part(table, labels, read_groups(table, spec), users, written_labels=table.columns[label])
     source = Source("text" if spec.text else "table", part, not_features=(label, user or label))
     return replace(source, unclear_label=_unclear_label(written, labels, label))
@@ -51,7 +52,9 @@ def _unclear_label(written: Column, labels: Column, header: str) -> str | None:
     """A dash or `NA` is read as a class beside some labels, and as no label beside others."""
     marks = {name_key(name) for name in written.names if is_missing_number(name)} - {MISSING}
     kept = {name_key(name) for name in labels.names}
-    has_numbers = any(parse(name, ".") is not None and not is_missing_number(name) for name in labels.names)
+    has_numbers = any(
+        parse(name, mark) is not None for name in labels.names if not is_missing_number(name) for mark in ".,"
+    )
     unclear = (marks & DASHES) - kept or (has_numbers and (marks - DASHES) & kept)
     if not unclear:
         return None

@@ -31,7 +31,7 @@ WARNINGS = {
     ),
     "identifier-repeats": (
         "Column {column!r} looks like an identifier, and repeats in up to {rows:,} rows. If it names people, "
-        "pass it to --user: otherwise ε covers single rows, and the intervals take them as independent."
+        "pass it to --user: otherwise ε covers single rows, and no gate passes. If it is a code, pass --categorical."
     ),
     "feature-gives-label": (
         "Column {column!r} alone gives the label almost without error. If it was made from the label, --drop it."
@@ -117,10 +117,13 @@ WARNINGS = {
         "Pass --user."
     ),
     "chance-duplicates": "{rows:,} test rows equal a training row, no more than in the held-out split.",
+    "test-rows-in-training": (
+        "{rows:,} of the {total:,} test rows are training rows too, which flatters the model. No gate on them passes."
+    ),
     "training-rows-left-out": "{rows:,} of {total:,} rows were left out, because the model was trained on them.",
     "training-rows-unknown": (
         "Every row of {data} was scored, and this model file cannot tell which of them it was trained on. "
-        "Training rows would flatter it: pass held-out rows only."
+        "Training rows would flatter it, so no gate on them passes. Pass held-out rows as --test-data."
     ),
     # Other people's models.
     "input-reshaped": "The model is given inputs of shape {shape}.",

@@ -70,10 +70,19 @@ class Allowance:
         """The share of μ² that gives so many histograms this much noise, kept from `least` to `most`."""
         return min(most, max(least, histograms / (deviation * self.budget.mu) ** 2))
 
-    def look(self, name: str, share: float, histograms: int = 1, times: int = 1, delta_share: float = 0.0) -> Look:
+    def look(
+        self,
+        name: str,
+        share: float,
+        histograms: int = 1,
+        times: int = 1,
+        delta_share: float = 0.0,
+        names_each: int = 1,
+    ) -> Look:
         """A look for `share` of μ², to take so many `times`. One unit moves each histogram by a length of at most 1.
 
         With a share of δ, it can tell which names are common: that is the chance of naming what one unit alone has.
+        A unit can add to `names_each` names of a histogram, and each has its chance.
         """
         multiplier = math.sqrt(times / share) / self.budget.mu
         delta = delta_share * (self.budget.delta - extra_delta(self.budget.spent))
@@ -81,5 +90,5 @@ class Allowance:
         self.ledger += (entry.with_known(delta=delta or None),)
         reach = math.sqrt(2 * histograms if self.budget.replaces else histograms)  # One bin falls as another rises.
         deviation = multiplier * reach
-        threshold = 1 - deviation * float(special.ndtri(delta / histograms)) if delta else math.inf
+        threshold = 1 - deviation * float(special.ndtri(delta / histograms / names_each)) if delta else math.inf
         return Look(deviation, Randomness(keyed(self.seed, len(self.ledger), name, deviation)), threshold)

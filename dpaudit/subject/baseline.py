@@ -1,8 +1,12 @@
 """Giving a subject the non-private model that its cost of privacy is measured against."""
 
+from dataclasses import replace
+
 import numpy as np
+import torch
 
 from dpaudit import notices
+from dpaudit.data.dataset import Layout
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.overlap import beyond_chance
 from dpaudit.errors import InputError
@@ -11,6 +15,7 @@ from dpaudit.evaluation.predict import predict
 from dpaudit.models.classifier import Classifier, ModelSpec
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.models.probing import wrap_network
+from dpaudit.models.recoding import recoding
 from dpaudit.privacy.foreign import foreign_privacy, history_behind
 from dpaudit.subject.opening import foreign_network
 from dpaudit.subject.spec import BaselineSpec
@@ -88,13 +93,23 @@ def _foreign(subject: Subject, file: ModelFile, path: str) -> Classifier:
     return model
 
 
+def _columns(layout: Layout) -> list[tuple[str, list[str] | None]]:
+    return [(each.name, each.categories) for each in layout.features]
+
+
 def _ours(subject: Subject, stored: Stored, path: str) -> Classifier:
-    layouts = (subject.dataset.layout, stored.model.spec.layout)
-    ours, theirs = [(each.shape, each.classes, [(f.name, f.categories) for f in each.features]) for each in layouts]
-    if ours != theirs:
+    model, test = stored.model, subject.dataset.test
+    ours, theirs = subject.dataset.layout, model.spec.layout
+    is_alike = ours.shape == theirs.shape and _columns(ours) == _columns(theirs)
+    recode = recoding(ours, theirs) if kind_of(ours).has_columns and not is_alike else None
+    if ours.classes != theirs.classes or not (is_alike or recode):
         raise InputError(f"The baseline {path} has other inputs or classes. Train it on the same data, or use --twin.")
+    if recode:  # Noisy looks at one file need not keep the same columns and categories.
+        model.steps.insert(0, recode)
+        model.spec = model.spec.replace(layout=ours)
+        test = replace(test, x=recode(torch.from_numpy(test.x)).numpy())
     if stored.provenance:
-        seen = np.isin(subject.dataset.test.hashes(), stored.provenance.train_hashes)
+        seen = np.isin(test.hashes(), stored.provenance.train_hashes)
         if beyond_chance(seen, stored.provenance.duplicate_rate):
             raise InputError(
                 f"The baseline {path} was trained on {seen.sum():,} of the test rows. "

@@ -1,6 +1,8 @@
 """Training a new subject, and writing its files."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -76,26 +78,31 @@ def train_and_save(
     )
     subject.model.stages = tuple(stored.stages())
     if saving.out:
-        if saving.keeps_previous:
-            _keep_previous(Path(saving.out))
-        if saving.heads and subject.model.heads:
-            subject.model.heads.save(saving.heads, subject.model.heads_digest())
-        save_checkpoint(saving.out, stored)
+        with _previous_kept(Path(saving.out)) if saving.keeps_previous else nullcontext():
+            if saving.heads and subject.model.heads:
+                subject.model.heads.save(saving.heads, subject.model.heads_digest())
+            save_checkpoint(saving.out, stored)
         resume_path(saving.out).unlink(missing_ok=True)
         subject.name = saving.out
     return replace(trained, stored=stored)
 
 
-def _keep_previous(checkpoint: Path) -> None:
-    """Its ε is spent, so it cannot simply be trained again. Still older models get numbers."""
-    if not checkpoint.is_file():
-        return
+@contextmanager
+def _previous_kept(checkpoint: Path) -> Iterator[None]:
+    """Set an earlier model aside, since its ε is spent, and number older ones. If the block fails, all go back."""
     previous = Path(SavingSpec.previous_of(checkpoint))
-    if previous.exists():
+    moves = [(checkpoint, previous)] if checkpoint.is_file() else []
+    if moves and previous.exists():
         numbered = (previous.with_stem(f"{previous.stem}-{number}") for number in count(1))
-        _move(previous, next(path for path in numbered if not path.exists()))
-    _move(checkpoint, previous)
-    notices.warn("model-kept", file=checkpoint, previous=previous)
+        moves.insert(0, (previous, next(path for path in numbered if not path.exists())))
+    with ExitStack() as undo:
+        for old, new in moves:
+            _move(old, new)
+            undo.callback(_move, new, old)
+        yield
+        undo.pop_all()
+    if moves:
+        notices.warn("model-kept", file=checkpoint, previous=previous)
 
 
 def _move(checkpoint: Path, target: Path) -> None:

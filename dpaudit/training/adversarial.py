@@ -4,6 +4,8 @@ An example depends on its record, the noised weights, and ranges that were decla
 is part of that record's gradient, which is clipped as ever, and ε is unchanged.
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,8 +24,10 @@ _STEP = 1.25  # In radii, from a random start (Wong, Rice and Kolter 2020).
 class Adversary:
     """Moves records within an L∞ radius, in the units that `attack` uses."""
 
-    def __init__(self, model: Classifier, engine: Engine, radius: float, device: torch.device) -> None:
-        self.model, self.engine, self.full_radius = model, engine, radius
+    def __init__(
+        self, model: Classifier, engine: Engine | None, radius: float, device: torch.device, steps: int = 1
+    ) -> None:
+        self.model, self.engine, self.full_radius, self.steps = model, engine, radius, steps
         self.radius = radius
         layout = model.spec.layout
         units, self.bounds = kind_of(layout).public_reach(layout)
@@ -38,11 +42,13 @@ class Adversary:
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         reach = (self.radius * self.units).to(x.dtype)
         change = (2 * torch.rand_like(x) - 1) * reach
-        with torch.enable_grad(), self.engine.paused(), fast_stems(self.model):
-            start = self._inside(x + change).requires_grad_()
-            (gradient,) = torch.autograd.grad(cross_entropy(self.model(start), y), start, materialize_grads=True)
-        change += _STEP * reach * gradient.nan_to_num(0).sign()
-        return self._inside(x + change.clamp(-reach, reach))
+        length = _STEP * min(1, 2 / self.steps) * reach
+        for _ in range(self.steps):
+            with torch.enable_grad(), self.engine.paused() if self.engine else nullcontext(), fast_stems(self.model):
+                start = self._inside(x + change).requires_grad_()
+                (gradient,) = torch.autograd.grad(cross_entropy(self.model(start), y), start, materialize_grads=True)
+            change = (change + length * gradient.nan_to_num(0).sign()).clamp(-reach, reach)
+        return self._inside(x + change)
 
     def _inside(self, x: Tensor) -> Tensor:
         return x.clamp(*self.bounds) if self.bounds else x

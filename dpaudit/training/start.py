@@ -14,7 +14,7 @@ from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, build_classifier
-from dpaudit.models.factory import is_factory
+from dpaudit.models.factory import call_factory, is_factory
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
 from dpaudit.privacy.history import History
@@ -64,18 +64,36 @@ def starting_point(
         refuse_accountant(accountant)
     elif accountant is not None:
         stages = [_foreign_stage(read_history(accountant), asked)]
-    dataset = surveyed_dataset(source, data, asked, stages)
+    dataset = surveyed_dataset(source, data, asked, stages, net=net)
     inherited = _inherited(stages, dataset, asked)
     return Start(dataset, new_model(dataset, asked, net), inherited)
 
 
 def surveyed_dataset(
-    source: Source, data: DataSpec, asked: TrainingSpec, stages: Sequence[Stage] = (), layout: Layout | None = None
+    source: Source,
+    data: DataSpec,
+    asked: TrainingSpec,
+    stages: Sequence[Stage] = (),
+    layout: Layout | None = None,
+    net: nn.Module | None = None,
 ) -> Dataset:
     """The data to train on after these `stages`. A private run learns its shape with noise."""
     MECHANISMS[asked.mechanism].check(asked)
     survey = survey_for(asked, spent_by_stages(stages, asked.other_people), kind_of(source).has_columns)
+    if survey:
+        survey.expected_classes = (
+            layout.classes if layout else list(map(str, range(_outputs_of(net, asked.model.arch))))
+        )
     return training_dataset(source, data, layout, survey)
+
+
+def _outputs_of(net: nn.Module | None, arch: str | None) -> int:
+    """The number of classes that the user's network seems to score. If that is wrong, probing it will say so."""
+    if net is None and arch and is_factory(arch):
+        with torch_seeded(0):
+            net = call_factory(arch)
+    layers = [each for each in (net.modules() if net is not None else ()) if isinstance(each, nn.Linear)]
+    return max(2, layers[-1].out_features) if layers else 0
 
 
 def _inherited(stages: Sequence[Stage], dataset: Dataset, asked: TrainingSpec) -> Inheritance:

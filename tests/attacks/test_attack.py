@@ -119,7 +119,7 @@ def test_on_a_table_only_numbers_move_and_their_units_do_not_matter(cli, people,
     found = []
     for factor, offset in ((1, 0), (1e6, 1e12)):
         table.assign(income=table.income * factor + offset).to_csv("t.csv", index=False)
-        cli.json("train --data t.csv --label paid --sigma 1 --seed 0")
+        cli.json("train --data t.csv --test-data t.csv --label paid --no-privacy --lr 0.05 --seed 0")
         result = cli.json(f"attack model.pt --radius 0.1 --norm {norm}")
         found.append(result["results"][0]["overall"]["accuracy"])
     assert found[0] == found[1] < result["clean"]["accuracy"] - 0.1

@@ -40,7 +40,7 @@ def test_only_the_part_of_the_mean_that_tells_classes_apart_counts_and_the_inter
         y = (np.arange(400) < 60).astype(int)
         x = 0.5 + 0.05 * rng.standard_normal((400, 50))
         x[:, 0] += 0.15 * y
-        result = dpaudit.fnr(None, x, y, sigma=1, steps=4, bounds=(0, 1), arch="linear")
+        result = dpaudit.fnr(None, x, y, sigma=1, steps=4, bounds=(0, 1), arch="linear", preprocessing="data")
         weakest = result.by_class[0]
         assert (weakest.class_name, weakest.feature_norm) == ("1", pytest.approx(0.15, abs=0.04))
         covered.append(weakest.ci[0] <= 0.15 / result.sigma_n <= weakest.ci[1])

@@ -83,7 +83,7 @@ def test_every_attack_finds_memorised_records_and_references_are_cached(cli, ran
 
 
 def test_a_private_model_leaks_little_and_that_is_not_called_proof(cli, random_labels):
-    cli.json(f"{random_labels} --epsilon 0.5")
+    cli.json(f"{random_labels} --epsilon 0.5 --classes 0,1,2,3")
     result = cli.json("audit model.pt --membership --references 2 --skip twin,attack")
     (attack,) = result["membership"]["attacks"]
     assert attack["ci"][0] < 0.5 < attack["ci"][1]

@@ -86,9 +86,10 @@ def test_the_card(cli, trained):
     card = cli.json("card r.safetensors --report card.md --report card.html")
     assert card["sha256"] == hashlib.sha256(Path("r.safetensors").read_bytes()).hexdigest()
     assert card["privacy"]["ledger"] == trained["privacy"]["ledger"]
-    assert "class names" in card["public"][0]
+    assert "columns' names" in card["public"][0]
     page = Path("card.md").read_text()
     for words in ("for each record", "μ = ", "right at most", "knots", "Not covered", "--seed", "cryptography"):
         assert words in page
     assert "ccuracy" not in page
-    assert "Share a --release" in cli.json("card model.pt")["warnings"][0]
+    assert cli.json("card model.pt")["warnings"] == []
+    assert "Never share it" in cli.json(f"card {FIXTURES}/format-1.pt")["warnings"][0]

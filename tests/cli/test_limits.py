@@ -79,7 +79,7 @@ def unpacked_size():
 
 def categories():
     Path("t.csv").write_text("c,y\n" + "".join(f"c{i},{i % 2}\n" for i in range(50_000)))
-    return "train --data t.csv --label y --categorical c", "the limit is 1,000"
+    return "train --data t.csv --label y --categorical c --preprocessing data", "the limit is 1,000"
 
 
 def groups():

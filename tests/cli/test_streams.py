@@ -25,7 +25,11 @@ def test_training_outlives_a_reader_that_has_left():
     pipe = closed_pipe()
     command = ["train", "--arch", "net.py:net", "--sigma", "1", "--steps", "3", "--delta", "0.1"]
     assert subprocess.run([*DPAUDIT, *command], stdout=pipe, stderr=pipe, check=False).returncode == 0
-    assert sorted(path.name for path in Path().iterdir() if path.is_file()) == ["model.pt", "net.py"]
+    assert sorted(path.name for path in Path().iterdir() if path.is_file()) == [
+        "model.pt",
+        "model.pt.private",
+        "net.py",
+    ]
 
 
 @pytest.mark.parametrize("redirect", [">&- 2>&-", "2>/dev/full"])

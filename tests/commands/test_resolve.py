@@ -9,7 +9,7 @@ from dpaudit.training.spec import SavingSpec, TrainingSpec
 
 def test_a_specs_defaults_are_those_that_help_shows():
     settings = Settings()
-    assert DataSpec().model_dump() == DataOptions().model_dump()
+    assert DataSpec().model_dump(exclude={"by_position"}) == DataOptions().model_dump()
     assert resolve.training(settings).with_recipe(freeze_at=None, augment_with=None) == TrainingSpec()
     assert resolve.saving(settings) == SavingSpec()
     assert resolve.attack(settings) == AttackSpec()

@@ -17,7 +17,7 @@ def read_folder(image, suffix, save=None, **options):
         Path(f"images/{name}").mkdir(parents=True, exist_ok=True)
         for index in range(5):
             image.save(f"images/{name}/{index}.{suffix}", **(save or {}))
-    return dataset_of({"data": "images", **options}).train.x[0]
+    return dataset_of({"data": "images", "test_data": "images", **options}).train.x[0]
 
 
 @pytest.mark.parametrize(

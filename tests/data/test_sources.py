@@ -171,6 +171,7 @@ class TestHeldOutRows:
         shutil.move("people.csv", "moved")
         assert "Pass --data" in cli.error("disparity model.pt")
         shutil.move("model.pt", "moved")
+        shutil.move("model.pt.private", "moved")
         self.same(cli.json("disparity moved/model.pt --group job"), trained)
 
     def test_a_copy_or_a_shuffled_copy_scores_no_training_row(self, cli, trained, people):
@@ -179,7 +180,7 @@ class TestHeldOutRows:
         Path("shuffled.csv").write_text("\n".join(",".join(row) for row in [people[0], *people[:0:-1]]))
         result = cli.json("disparity model.pt --data shuffled.csv")
         self.same(result, trained)
-        assert "320 of 400 rows were left out" in result["warnings"][0]
+        assert f"{400 - trained['overall']['n']} of 400 rows were left out" in result["warnings"][0]
 
     def test_changed_data_is_an_error(self, cli, trained, people):
         Path("people.csv").write_text("\n".join(",".join(row) for row in people[:-1]))

@@ -180,3 +180,20 @@ def test_images_of_many_sizes_get_a_square():
     result = dpaudit.train(data="photos", arch="linear", steps=2, seed=0, out="m.pt")
     assert result.model.spec.layout.shape == (3, 16, 16)
     assert dpaudit.disparity("m.pt").overall == result.overall
+
+
+def test_one_row_cannot_settle_a_decimal_mark_by_filling_many_columns():
+    body = "".join(f"1;2;3;4;5;{5 + row / 1000:.3f};{row % 2}\n" for row in range(1, 240))
+    Path("t.csv").write_text("a;b;c;d;e;f;y\n" + body + "1,5;" * 5 + "5.111;0\n")
+    with pytest.raises(dpaudit.InputError, match="--decimal"):
+        train()
+
+
+def test_a_baseline_may_have_other_columns_and_categories():
+    ward = np.resize(["a", "b", "c"], 900)
+    ward[:3] = "z"
+    table_of(900, ticket=np.arange(900), ward=ward)
+    train(out="m.pt")
+    plain = train(no_privacy=True, lr=0.1, steps=30, out="plain.pt")
+    assert [each.name for each in plain.model.spec.layout.features] == ["dose", "ward"]
+    assert dpaudit.disparity("m.pt", baseline="plain.pt").overall.baseline_accuracy == plain.overall.accuracy

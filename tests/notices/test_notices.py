@@ -36,4 +36,4 @@ def test_results_hold_the_codes_beside_the_sentences(cli):
     assert result["notices"][0]["code"] == "batch-capped"
     assert result["notices"][0]["details"] == {"units": 900, "unit": "rows"}
     assert [each["text"] for each in result["notices"]] == result["warnings"]
-    assert [each["code"] for each in result["privacy"]["notices"]] == ["one-run", "seeded"]
+    assert [each["code"] for each in result["privacy"]["notices"]] == ["one-run", "public-facts", "seeded"]

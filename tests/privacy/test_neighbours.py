@@ -1,7 +1,7 @@
 """With the noisy answers held fixed, one hostile row or user changes nothing in a model file or its card.
 
-Two runs are made, and the second is given the first one's answers. Whatever then differs was taken from the rows outside the
-ledger. The true values behind the answers are compared too: they may differ by no more than the ledger has paid for.
+Two runs are made, and the second is given the first one's answers. Whatever then differs was taken from the rows
+outside the ledger. The true values behind the answers may differ by no more than the ledger has paid for.
 """
 
 import math
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -52,6 +53,7 @@ class Answers:
         monkeypatch.setattr(Look, "__call__", call)
         monkeypatch.setattr(Look, "common", common)
         monkeypatch.setattr(Mechanism, "add_noise", noised)
+        monkeypatch.setattr(torch, "rand_like", lambda x: torch.full_like(x, 0.5))  # An attack's start, for each row.
         for module in (learning, centring):  # Each user's own draw is held fixed too.
             monkeypatch.setattr(module, "one_row_each", first_rows)
 
@@ -84,6 +86,12 @@ def outputs(options):
     return files, cards, result.privacy, rows
 
 
+def paid_for(privacy):
+    """The μ² of the looks."""
+    looks = [each for each in privacy.ledger if each.is_preprocessing and each.sample_rate == 1]
+    return sum(each.steps / each.noise_multiplier**2 for each in looks) * (1 + 1e-6)
+
+
 def check(answers, first, options, most_rows=1):
     """`first` is from the data without the hostile unit. False if the data with it is refused."""
     answers.replay()
@@ -93,8 +101,7 @@ def check(answers, first, options, most_rows=1):
         return False
     assert answers.position == len(answers.recorded)
     assert files == first[0] and cards == first[1]
-    paid = sum(each.steps / each.noise_multiplier**2 for each in privacy.ledger if each.is_preprocessing)
-    assert answers.moved <= paid * (1 + 1e-6)
+    assert answers.moved <= paid_for(privacy)
     assert most_rows is None or (not first[3] - rows and (rows - first[3]).total() <= most_rows)
     return True
 
@@ -118,7 +125,7 @@ HOSTILE_ROWS = st.fixed_dictionaries(
     {
         "ticket": st.sampled_from(["7", "1e300", ""]),
         "dose": st.sampled_from(["5.5", "-1e37", "1e-200", "", "NA"]),
-        "ward": st.sampled_from(["+", "north", "Zürich", "12", "2024-01-31", "south."]),
+        "ward": st.sampled_from(["+", "north", "Zürich", "12", "2024-01-31", "south.", "North ."]),
         "lab": st.sampled_from(["", "412.5", "pending"]),
         "patient": st.sampled_from(["new", "another", "a third"]),
         "outcome": st.sampled_from(["better", "Better", "worse", "leprosy"]),
@@ -169,10 +176,11 @@ def test_equal_rows_and_hidden_state(monkeypatch):
             assert check(answers, first, options)
 
 
-def test_a_search_for_a_remedy(monkeypatch):
+@pytest.mark.parametrize("goal", ["worst-slice", "robustness"])
+def test_a_search_for_a_remedy(monkeypatch, goal):
     table, answers = patients(1500), Answers(monkeypatch)
     table["ward"] = table.ward.str.lower()
-    options = {"data": "t.csv", "label": "outcome", "group": "ward", "steps": 4, "seed": 0, "out": "m.pt"}
+    options = {"data": "t.csv", "label": "outcome", "group": "ward", "steps": 4, "seed": 0, "out": "m.pt", "goal": goal}
     table.to_csv("t.csv", index=False)
     first = dpaudit.remedy(**options), Path("m.pt").read_bytes(), Path("m.config.yaml").read_bytes()
     for ward, outcome in (("+", "worse"), ("alone", "Better")):
@@ -183,6 +191,19 @@ def test_a_search_for_a_remedy(monkeypatch):
         second = dpaudit.remedy(**options)
         assert (Path("m.pt").read_bytes(), Path("m.config.yaml").read_bytes()) == first[1:]
         assert second.candidates == first[0].candidates
+        assert answers.moved <= paid_for(second.privacy)
+
+
+@pytest.mark.parametrize("cell", ["North .", "1.0.", "true"])
+def test_one_spelling_does_not_move_the_rows_of_another(monkeypatch, cell):
+    table, answers = patients(), Answers(monkeypatch)
+    table["ward"] = np.resize(["North", "1.0", "TRUE.", "0"], len(table))
+    options = {"data": "t.csv", "test_data": "test.csv", "label": "outcome", "categorical": "ward"}
+    for name in ("t.csv", "test.csv"):
+        table.to_csv(name, index=False)
+    first = outputs(options)
+    pd.concat([table[:1].assign(ward=cell), table]).to_csv("t.csv", index=False)
+    assert check(answers, first, options)
 
 
 def test_images(monkeypatch):

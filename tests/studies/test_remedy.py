@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from torch import nn
 
 import dpaudit
 from dpaudit.evaluation.examples import Examples
@@ -29,16 +30,22 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
     save("d.npz", [2800, 250])
     first = cli.json(f"train --data d.npz {RECIPE} --out m.pt")
     result = cli.json("remedy m.pt --max-accuracy-loss 0.2 --seed 0 --release r.safetensors --report r.html")
-    assert result["chosen"] in ("balance", "class weights")
+    assert result["chosen"] == "balance"
     assert result["before"]["overall"]["accuracy"] == first["overall"]["accuracy"]
     assert result["after"]["worst"]["accuracy"] > 0.7 and result["gain_ci"][0] > 0.1
     assert 1.95 < result["after"]["privacy"]["epsilon"] <= first["privacy"]["epsilon"]
-    assert result["composed_epsilon"] > pld_epsilon(result["privacy"]["history"] * (result["private_runs"] - 1), 1e-5)
-    assert "chosen-on-private-data" in [each["code"] for each in cli.json("card r.safetensors")["privacy"]["notices"]]
+    privacy = cli.json("card r.safetensors")["privacy"]
+    own_delta = sum(each.get("delta", 0) for each in privacy["ledger"])
+    assert privacy["epsilon"] == pytest.approx(pld_epsilon(privacy["history"], 1e-5 - own_delta), rel=0.01)
+    assert result["composed_epsilon"] > pld_epsilon(privacy["history"] + first["privacy"]["history"], 1.5e-5)
+    assert "chosen-on-private-data" not in [each["code"] for each in privacy["notices"]]
     assert "seed" not in yaml.safe_load(Path(result["config"]).read_text())
     again = cli.json(f"train --config {result['config']} --seed 0 --out again.pt")
-    assert again["overall"] == cli.json("disparity remedied.pt")["overall"]
-
+    searched = {each["name"] for each in privacy["ledger"]} - {each["name"] for each in again["privacy"]["ledger"]}
+    assert searched == {"search: scores", "search: gradients, the recipe as it is"} | {
+        name for name in searched if "feature" in name
+    }
+    assert again["recipe"]["balance"] and again["privacy"]["noise_multiplier"] < privacy["noise_multiplier"]
     save("d.npz", [2800, 250], flip_test=True)
     cli.json(f"train --data d.npz {RECIPE} --out m.pt")
     assert cli.json("remedy m.pt --max-accuracy-loss 0.2 --seed 0")["candidates"] == result["candidates"]
@@ -85,5 +92,12 @@ def test_equal_runs_are_seldom_told_apart():
 def test_refusals(cli):
     assert "no privacy" in cli.error("remedy --no-privacy")
     dpaudit.train(sigma=1, steps=1, out="m.pt", release="r.safetensors")
-    assert "holds no recipe" in cli.error("remedy r.safetensors")
+    assert "is a release" in cli.error("remedy r.safetensors")
     assert "overwrite an input" in cli.error("remedy m.pt --out m.pt")
+
+
+def test_a_module_can_be_remedied():
+    save("d.npz", [2800, 250])
+    net = nn.Linear(4, 2)
+    result = dpaudit.remedy(net, data="d.npz", epsilon=2, steps=30, max_accuracy_loss=0.3, seed=0)
+    assert result.chosen == "balance" and result.gain > 0.1 and result.privacy.epsilon <= 2

@@ -163,3 +163,11 @@ def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(cli, cluster
     assert_close(cli.json(f"sweep s.yaml --steps 150 --scheduler {address}"), alone)
     killer.join()
     assert 0 < finished_at_kill[0] < 8
+
+
+def test_a_point_without_privacy_has_the_private_points_architecture(cli):
+    """Only an MLP could learn this label."""
+    x = np.random.default_rng(0).normal(size=(1500, 2)).round(2)
+    Path("t.csv").write_text("a,b,y\n" + "".join(f"{a},{b},{int(a * b > 0)}\n" for a, b in x))
+    Path("s.yaml").write_text("data: t.csv\nlabel: y\nseeds: 1\nseed: 0\nsteps: 60\ngrid: {epsilon: [20, none]}\n")
+    assert all(each["figures"]["accuracy"]["mean"] < 0.65 for each in cli.json("sweep s.yaml")["results"])

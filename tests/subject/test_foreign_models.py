@@ -75,8 +75,8 @@ def test_an_opacus_checkpoint_gives_the_scripts_accuracy_and_epsilon(cli, script
 
 def test_going_on_from_an_opacus_checkpoint_adds_its_history_with_its_caveat(cli, script, net):
     script["engine"].save_checkpoint(path="m.pt", module=script["wrapped"])
-    privacy = cli.json(f"train {ARGUMENTS} --init m.pt --sigma 1.1 --batch-size 60 --steps 5")["privacy"]
-    assert privacy["history"] == [[1.1, 0.1, 40], [1.1, 0.1, 5]]
+    privacy = cli.json(f"train {ARGUMENTS} --init m.pt --sigma 1.1 --batch-size 60 --steps 5 --records 600")["privacy"]
+    assert [each for each in privacy["history"] if each[1] < 1] == [[1.1, 0.1, 40], [1.1, 0.1, 5]]
     assert any("sampled by Poisson" in caveat for caveat in privacy["caveats"])
 
 

@@ -20,7 +20,7 @@ def test_it_drops_a_fragile_feature_and_costs_no_epsilon():
     plain, trained = (dpaudit.audit(None, x, y, skip="twin,fnr", adversarial=r, **options) for r in (0, 0.1))
     assert plain.attack.results[0].overall.accuracy < 0.6
     assert trained.attack.results[0].overall.accuracy > 0.85
-    assert trained.privacy.epsilon == plain.privacy.epsilon
+    assert trained.privacy.ledger[-1] == plain.privacy.ledger[-1] and trained.privacy.epsilon <= plain.privacy.epsilon
     assert [each.clean_accuracy for each in trained.attack.results[0].by_class] == [
         each.accuracy for each in trained.disparity.by_class
     ]

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import dpaudit
-from dpaudit.privacy.randomness import Randomness
-from dpaudit.training.balance import balance_classes
-from dpaudit.training.encoding.allowance import Look
+from dpaudit.privacy.looks import Allowance, Budget, Look
+from dpaudit.training.balance import CLIPPED, balancing_shift, count_classes
 from dpaudit.training.encoding.centring import CentringLooks, allow_centring, learn_centring
 from dpaudit.training.fit import fit
 from dpaudit.training.inputs import Inputs
@@ -71,7 +70,8 @@ def test_one_row_moves_each_look_by_at_most_one(monkeypatch):
 
         monkeypatch.setattr(Look, "__call__", spy)
         plan.model.set_shift(None)
-        balance_classes(Inputs(plan.model, rows, torch.device("cpu")), (), Randomness(0), False, True)
+        logits, weights = Inputs(plan.model, rows, torch.device("cpu")).logits(), np.ones(len(rows))
+        balancing_shift(logits, rows.y, weights, count_classes(rows.y, weights, 2, None), Look(), CLIPPED)
         learn_centring(
             lambda: iter([rows.x * np.where(np.arange(len(rows)) == 459, 1e6, 1)[:, None]]), 460, CentringLooks()
         )
@@ -92,14 +92,14 @@ def test_exact_centring_standardises():
 
 
 def test_too_few_rows_for_so_many_features_are_not_centred():
-    assert allow_centring(0.3, 1000, 10_000, Randomness(0)) is None
+    assert allow_centring(Allowance(Budget(1, 1e-5), 0), 1000, 10_000) is None
 
 
 @pytest.mark.parametrize(
     ("options", "is_centred"),
-    [({}, True), ({"sigma": 1}, False), ({"centring": "never"}, False), ({"sigma": 1, "centring": "always"}, True)],
+    [({}, True), ({"sigma": 1}, True), ({"centring": "never"}, False), ({"arch": "cnn", "centring": "always"}, True)],
 )
-def test_centring_is_a_default_except_with_sigma(options, is_centred):
+def test_centring_is_a_default_where_it_helps(options, is_centred):
     plan = make_plan(**{"arch": "mlp", "sigma": None, "steps": 50} | options)
     assert (plan.model.spec.centring is not None) == is_centred
     assert ("feature mean" in [entry.name for entry in plan.privacy().ledger]) == is_centred

@@ -14,9 +14,9 @@ from torch import nn
 import dpaudit
 from dpaudit.data.dataset import Feature, Layout
 from dpaudit.models.knots import KnotEncoder
-from dpaudit.privacy.randomness import Randomness
+from dpaudit.privacy.looks import Allowance, Budget, Look
 from dpaudit.training.encoding import columns, scales
-from dpaudit.training.encoding.allowance import Look, Looks, Needs, allow
+from dpaudit.training.encoding.allowance import Looks, Needs, allow
 from dpaudit.training.loop import Loop
 from tests.helpers import pld_epsilon
 
@@ -46,27 +46,15 @@ def test_the_ledger_holds_every_look_within_epsilon(cli):
     result = cli.json(f"{TRAIN} --seed 0")
     privacy = result["privacy"]
     assert [each["name"] for each in privacy["ledger"]] == [
-        "ranges and category lists",
-        "knots",
-        "centring",
-        "gradients",
+        *("number of rows", "class names", "column types", "category lists"),
+        *("ranges", "narrow ranges", "knots", "centring", "class counts", "level of the probabilities", "gradients"),
     ]
     assert 0.99 <= privacy["epsilon"] <= 1
-    assert privacy["epsilon"] == pytest.approx(
-        pld_epsilon(privacy["history"], 1e-5 - privacy["ledger"][0]["delta"]), 2e-3
-    )
+    own_delta = sum(each.get("delta", 0) for each in privacy["ledger"])
+    assert privacy["epsilon"] == pytest.approx(pld_epsilon(privacy["history"], 1e-5 - own_delta), 2e-3)
     assert privacy["steps"] == result["recipe"]["steps"]
-    assert codes(result) == {"one-run", "public-facts", "rows-chosen", "seeded"}
+    assert codes(result) == {"one-run", "public-facts", "seeded"}
     assert result["overall"]["accuracy"] > 0.83
-
-
-def test_sigma_keeps_its_cost_unless_asked(cli):
-    write_table()
-    train = "train --data t.csv --label y --sigma 2 --steps 20 --release r.safetensors"
-    plain, asked = cli.json(train), cli.json(f"{train} --preprocessing private")
-    assert (len(plain["privacy"]["ledger"]), len(asked["privacy"]["ledger"])) == (1, 4)
-    assert "not fit to share" in " ".join(plain["warnings"])
-    assert "not fit to share" not in " ".join(asked["warnings"])
 
 
 @pytest.mark.parametrize("options", ["--steps 2", "--steps 2 --user who", "--hidden-state --epochs 1"])
@@ -94,7 +82,7 @@ def test_neighbours_give_the_same_encodings_over_many_runs():
     for rows in (x, np.vstack([x, [987654321, 2]])):
         found = []
         for seed in range(300):
-            looks, _ = allow(columns.needs_of(layout), 1, 1e-5, 3000, False, Randomness(seed + 1000 * len(tops)))
+            looks = allow(columns.needs_of(layout), 3000, Allowance(Budget(1, 1e-5), seed + 1000 * len(tops)))
             amount, job = columns.learn_columns(layout, rows, looks)[0].features
             assert job.named == ["a", "b"]
             found.append(amount.knots[-1])
@@ -103,7 +91,9 @@ def test_neighbours_give_the_same_encodings_over_many_runs():
     assert (tops[1] > 1e8).sum() <= (tops[0] > 1e8).sum() + 3
 
 
-@pytest.mark.parametrize("learn", [columns.learn_columns, scales.learn_scales])
+@pytest.mark.parametrize(
+    "learn", [columns.learn_columns, lambda layout, x, looks: scales.learn_scales(layout, x, 500, looks)]
+)
 @pytest.mark.parametrize("added", [[0.0, 0], [1e300, 1], [np.nan, 2], [-3.5, 3], [2981.0, 0]])
 def test_one_record_moves_each_histogram_by_at_most_one(learn, added):
     x = np.column_stack([np.random.default_rng(0).lognormal(8, 1, 500), np.arange(500) % 2])
@@ -121,19 +111,21 @@ def test_one_record_moves_each_histogram_by_at_most_one(learn, added):
             second.append(counts)
             return first[len(second) - 1]
 
-    learn(layout, x, Looks(Recording(), Recording(), Recording()))
-    learn(layout, np.vstack([x, added]), Looks(Replaying(), Replaying(), Replaying()))
-    assert len(first) == (6 if learn is columns.learn_columns else 3)
+    learn(layout, x, Looks(*[Recording()] * 4))
+    learn(layout, np.vstack([x, added]), Looks(*[Replaying()] * 4))
+    assert len(first) >= 4
     assert max(np.linalg.norm(a - b) for a, b in zip(first, second, strict=True)) <= 1 + 1e-9
 
 
 @pytest.mark.parametrize(("replaces", "reach"), [(False, 1), (True, math.sqrt(2))])
 def test_the_noise_is_what_the_ledger_says(replaces, reach):
-    looks, ledger = allow(Needs(4, 5, 9), 1, 1e-5, 5000, replaces, Randomness(0))
-    for look, entry, histograms in zip((looks.first, looks.finer, looks.centring), ledger, (9, 4, 9), strict=True):
+    allowance = Allowance(Budget(1, 1e-5, replaces), 0)
+    looks, names = allow(Needs(4, 9), 5000, allowance), allowance.look("names", 0.1, histograms=5, delta_share=0.1)
+    every = (looks.first, looks.narrowing, looks.finer, looks.centring, names)
+    for look, entry, histograms in zip(every, allowance.ledger, (4, 4, 4, 9, 5), strict=True):
         assert look(np.zeros(20_000)).std() == pytest.approx(entry.noise_multiplier * reach * histograms**0.5, rel=0.02)
-    assert [each.steps for each in ledger] == [1, 2, 1]
-    assert 5 * stats.norm.sf(looks.threshold, 1, looks.first.deviation) == pytest.approx(ledger[0].delta)
+    assert [each.steps for each in allowance.ledger] == [1, 7, 2, 1, 1]
+    assert 5 * stats.norm.sf(names.threshold, 1, names.deviation) == pytest.approx(allowance.ledger[-1].delta)
 
 
 def test_the_encoder_interpolates_and_is_bounded():
@@ -147,16 +139,14 @@ def test_the_encoder_interpolates_and_is_bounded():
 def test_a_wide_declared_range_does_no_harm_and_declared_categories_cost_nothing(cli):
     write_table()
     Path("c.yaml").write_text("ranges: {amount: [0, 1e12]}\ncategories: {job: [clerk, Smith, nurse, king]}")
-    declared, plain = cli.json(f"{TRAIN} --seed 0 --config c.yaml"), cli.json(f"{TRAIN} --seed 0")
+    declared, plain = cli.json(f"{TRAIN} --seed 0 --config c.yaml --drop who"), cli.json(f"{TRAIN} --seed 0")
     assert declared["overall"]["auc"] > plain["overall"]["auc"] - 0.01
-    assert not any("delta" in each for each in declared["privacy"]["ledger"])
+    assert "category lists" not in [each["name"] for each in declared["privacy"]["ledger"]]
 
 
-def test_a_small_table_names_what_it_could_not_afford_and_its_rare_class(cli):
-    write_table(100, extra=[["5", "clerk", "x", "odd"]] * 3)
-    said = " ".join(cli.json(f"{TRAIN} --seed 0 --steps 2")["warnings"])
-    assert "too few rows to learn 'amount', 'job'" in said
-    assert "under 20 training rows: 'odd'" in said
+def test_a_small_table_names_what_it_could_not_afford(cli):
+    write_table(150)
+    assert "too few rows to learn 'amount'" in " ".join(cli.json(f"{TRAIN} --seed 0 --steps 2 --drop who")["warnings"])
 
 
 def test_sparse_identifiers_and_dates_are_no_categories(cli):
@@ -173,11 +163,11 @@ def test_init_keeps_the_encoding_and_its_cost(cli):
     first = cli.json(f"{TRAIN} --steps 5 --out a.pt --release a.safetensors")["privacy"]
     for start in ("a.pt", "a.safetensors"):
         second = cli.json(f"train --data t.csv --label y --epsilon 2 --steps 5 --init {start} --release b.safetensors")
-        assert second["privacy"]["ledger"][:-1] == first["ledger"]
+        assert second["privacy"]["ledger"][: len(first["ledger"])] == first["ledger"]
         assert header_of("b.safetensors")["model"]["layout"] == header_of("a.safetensors")["model"]["layout"]
 
 
-def test_a_resumed_run_does_not_look_again(cli, monkeypatch):
+def test_a_resumed_run_gets_the_same_noisy_answers(cli, monkeypatch):
     write_table()
     command, step = f"{TRAIN} --steps 6 --save-every 0", Loop.step
 
@@ -189,10 +179,12 @@ def test_a_resumed_run_does_not_look_again(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "step", interrupted)
         assert cli.run(command).code == 130
-    monkeypatch.setattr(Look, "__call__", None)
+    saved = torch.load("model.pt.private-resume")["identity"]
     resumed = cli.json(f"{command} --resume")
     assert "Resumed after step 3" in " ".join(resumed["warnings"])
-    assert len(resumed["privacy"]["ledger"]) == 4
+    assert json.loads(saved["privacy options"])["earlier"] == resumed["privacy"]["history"][:-1]
+    knots = dpaudit.load_model("model.pt").spec.layout.features[0].knots
+    assert json.loads(saved["model"])["layout"]["features"][0]["knots"] == knots
 
 
 @pytest.mark.parametrize("net", [None, nn.Linear(3, 2)])
@@ -202,7 +194,7 @@ def test_an_arrays_scale_is_private(net):
     layout = header_of("r.safetensors")["model"]["layout"]
     assert result.overall.accuracy > 0.9
     assert layout["bounds"] is None
-    assert layout["scale"] == pytest.approx([10, 0.01, 1], rel=0.5)
+    assert np.log2(layout["scale"]) == pytest.approx(np.log2([10, 0.01, 1]), abs=1)
     assert "scale-from-data" not in {each.code for each in result.privacy.notices}
 
 

@@ -103,7 +103,8 @@ def test_a_loss_that_mixes_records_cannot_loosen_the_clip(warned):
     assert "each alone" in warned()
 
 
-def test_the_users_optimizer_takes_the_same_steps_as_ours(cli):
+def test_the_users_optimizer_takes_the_same_steps_as_ours(cli, monkeypatch):
+    monkeypatch.setattr("dpaudit.training.plan.FitSpec.noise_seed", lambda spec: 0)  # Else each recipe has its own.
     Path("mine.py").write_text("import torch\nmake = lambda p: torch.optim.AdamW(p, 0.02, weight_decay=0.3)")
     command = "train --data digits --sigma 1 --steps 6 --seed 0"
     own = cli.json(f"{command} --optimizer mine.py:make")
@@ -118,3 +119,18 @@ def test_reference_models_use_the_function():
     calls = []
     dpaudit.membership(nn.Linear(3, 1), **ROWS, references=2, trainer=lambda model, x, y: calls.append(len(x)))
     assert len(calls) == 2
+
+
+def test_a_modules_twin_starts_from_its_weights():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 4))
+    for layer in net[::2]:
+        nn.init.normal_(layer.weight)
+    x = torch.randn(900, 20)
+    y = net(x).argmax(1)  # So these weights know the task, and so few steps could not teach it.
+    Path("net.py").write_text(
+        "from torch import nn\nmake = lambda: nn.Sequential(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 4))"
+    )
+    np.savez("d.npz", x=x.numpy(), y=y.numpy())
+    dpaudit.train(net, data="d.npz", steps=3, lr=1e-3, mean=[0], std=[1], seed=0, out="m.pt")
+    assert dpaudit.disparity("m.pt", arch="net.py:make", twin=True, twin_lr=1e-3).overall.baseline_accuracy > 0.95

@@ -29,7 +29,7 @@ from tests.helpers import Residual, make_loop, oracle, pld_epsilon
         {"backbone": "backbone"},
         {"backbone": "backbone", "tune": "all", "steps": 3, "batch_size": 8},
         {"simulate_users": 50},
-        {"simulate_users": 50, "personal_heads": True},
+        {"simulate_users": 50, "personal_heads": True, "local_steps": 1},
     ],
     ids=lambda remedy: "-".join(remedy),
 )
@@ -129,6 +129,8 @@ class TestContinuing:
             assert (more["steps"], more["epsilon"]) == (10, pytest.approx(whole["epsilon"], rel=1e-3))
         assert 4.95 < cli.json("train --data digits --init a.pt --epsilon 5 --steps 5")["privacy"]["epsilon"] <= 5
         assert "already" in cli.error("train --data digits --init a.pt --epsilon 0.5")
+        spent = cli.json("card a.pt")["privacy"]["epsilon"]
+        assert "too little" in cli.error(f"train --data digits --init a.pt --epsilon {spent + 0.005}")
 
     def test_the_same_seed_does_not_repeat_the_noise(self, cli):
         loud = "train --data digits --arch linear --sigma 1000 --steps 1 --lr 1 --momentum 0 --seed 0"
@@ -137,15 +139,27 @@ class TestContinuing:
         a, b = (torch.load(name)["state_dict"]["1.weight"].flatten() for name in ("a.pt", "b.pt"))
         assert abs(np.corrcoef(a, b - a)[0, 1]) < 0.2
 
-    def test_other_rows_do_not_add_but_are_remembered(self, cli):
+    def test_one_seed_gives_other_noise_on_other_rows(self):
+        x = np.random.default_rng(0).random((100, 200))
+        loud = {"arch": "linear", "sigma": 1000, "steps": 1, "lr": 1, "bounds": (0, 1), "seed": 0, "records": 80}
+        models = [
+            dpaudit.train(None, rows, np.arange(100) % 2, **loud).model for rows in (x, x, np.vstack([x[1], x[1:]]))
+        ]
+        first, again, other = (each.net[1].weight.detach().flatten() for each in models)
+        assert torch.equal(first, again) and abs(np.corrcoef(first, other)[0, 1]) < 0.2
+
+    def test_other_rows_add_unless_they_are_said_to_be_other_peoples(self, cli):
         rng = np.random.default_rng(0)
         for name in "ab":
             np.savez(name, x=rng.random((100, 5)), y=np.arange(100) % 2)
         base = "train --sigma 1 --steps 5 --data"
         cli.json(f"{base} a.npz --out 1.pt")
-        assert cli.json(f"{base} b.npz --init 1.pt --out 2.pt --release 2.safetensors")["privacy"]["steps"] == 5
+        assert cli.json(f"{base} b.npz --init 1.pt --out 2.pt")["privacy"]["steps"] == 10
+        apart = cli.json(f"{base} b.npz --init 1.pt --other-people --out 2.pt --release 2.safetensors")["privacy"]
+        assert apart["steps"] == 5 and "disjoint-stages" in [each["code"] for each in apart["notices"]]
+        assert "these very rows" in cli.error(f"{base} a.npz --init 1.pt --other-people")
         assert cli.json(f"{base} a.npz --init 2.safetensors")["privacy"]["steps"] == 15
-        assert cli.json(f"{base} a.npz --init 2.pt --out 3.pt")["privacy"]["steps"] == 10
+        assert cli.json(f"{base} a.npz --init 2.pt --out 3.pt")["privacy"]["steps"] == 15
 
     def test_weights_that_saw_the_rows_in_the_clear_or_the_test_rows_are_refused(self, cli):
         cli.json("train --data digits --no-privacy --lr 0.1 --steps 2 --out a.pt")

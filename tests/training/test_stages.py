@@ -11,7 +11,9 @@ from torch import nn
 import dpaudit
 from tests.helpers import FIXTURES, pld_epsilon
 
-QUICK = "--arch linear --steps 20 --batch-size 40 --seed 0"
+# With these, the gradients are all that is spent on, so that ε has a closed form.
+EXACT = {"preprocessing": "data"}
+QUICK = "--preprocessing data --arch linear --steps 20 --batch-size 40 --seed 0"
 HISTORY = [(1.0, 0.05, 400)]
 
 
@@ -28,22 +30,23 @@ def test_the_release_bears_the_largest_epsilon_of_disjoint_stages(cli):
     save_rows("a.npz", 0, 400)
     save_rows("b.npz", 400, 800)
     first = cli.json(f"train --data a.npz --epsilon 20 {QUICK} --out a.pt")["privacy"]
-    command = f"train --data b.npz --init a.pt --epsilon 1 {QUICK} --out b.pt --release b.safetensors --max-epsilon 1"
+    command = f"train --data b.npz --init a.pt --other-people --epsilon 1 {QUICK} --out b.pt --max-epsilon 1"
     privacy = cli.json(command, code=1)["privacy"]
     assert privacy["epsilon"] == first["epsilon"] == pytest.approx(pld_epsilon(privacy["history"], 1e-5), rel=2e-3)
     assert [stage["borne"] for stage in privacy["stages"]] == pytest.approx([20, 1], rel=0.01)
+    cli.json("export b.pt --out b.safetensors")
     shown = cli.run("disparity b.safetensors --data b.npz --max-epsilon 1")
     assert shown.code == 1
     assert "Stage 1: ε = " in shown.out and "Stage 2: ε = " in shown.out
 
 
-def test_a_third_stage_adds_only_to_the_stages_whose_rows_it_shares(cli):
+def test_a_third_stage_adds_to_all_earlier_ones(cli):
     save_rows("a.npz", 0, 400)
     save_rows("b.npz", 400, 800)
     cli.json(f"train --data a.npz --sigma 1 {QUICK} --out a.pt")
-    cli.json(f"train --data b.npz --init a.pt --sigma 3 {QUICK} --out b.pt")
+    cli.json(f"train --data b.npz --init a.pt --other-people --sigma 3 {QUICK} --out b.pt")
     privacy = cli.json(f"train --data a.npz --init b.pt --sigma 2 {QUICK} --out c.pt")["privacy"]
-    assert privacy["epsilon"] == pytest.approx(pld_epsilon([(1, 0.1, 20), (2, 0.1, 20)], 1e-5), rel=2e-3)
+    assert privacy["epsilon"] == pytest.approx(pld_epsilon([(1, 0.1, 20), (3, 0.1, 20), (2, 0.1, 20)], 1e-5), rel=2e-3)
 
 
 @pytest.mark.parametrize("start", ["a.pt", "a.safetensors"])
@@ -77,7 +80,7 @@ def test_a_small_public_start_inside_the_training_rows_is_refused(cli):
 
 def test_an_accountant_counts_with_a_module_and_with_a_path():
     save_rows("a.npz", 0, 400)
-    options = {"data": "a.npz", "sigma": 2, "steps": 20, "batch_size": 40}
+    options = {"data": "a.npz", "sigma": 2, "steps": 20, "batch_size": 40} | EXACT
     both = pytest.approx(pld_epsilon([*HISTORY, (2, 0.1, 20)], 1e-5), rel=2e-3)
     assert dpaudit.train(nn.Linear(4, 2), accountant=HISTORY, **options).privacy.epsilon == both
     Path("net.py").write_text("from torch import nn\ndef net(): return nn.Linear(4, 2)\n")
@@ -91,7 +94,7 @@ def test_an_accountant_counts_with_a_module_and_with_a_path():
 
 def test_a_model_that_dpaudit_trained_carries_its_epsilon_into_further_training():
     save_rows("a.npz", 0, 400)
-    options = {"data": "a.npz", "sigma": 2, "steps": 20, "batch_size": 40}
+    options = {"data": "a.npz", "sigma": 2, "steps": 20, "batch_size": 40} | EXACT
     again = dpaudit.train(dpaudit.train(arch="linear", **options).model, **options)
     assert again.privacy.epsilon == pytest.approx(pld_epsilon([(2, 0.1, 40)], 1e-5), rel=2e-3)
 
@@ -100,9 +103,10 @@ def test_a_version_1_file_that_understates_its_stages_is_corrected(cli):
     save_rows("a.npz", 0, 400)
     save_rows("b.npz", 400, 800)
     cli.json(f"train --data a.npz --sigma 0.6 {QUICK} --out a.pt")
-    true = cli.json(f"train --data b.npz --init a.pt --sigma 4 {QUICK} --out b.pt")["privacy"]
+    true = cli.json(f"train --data b.npz --init a.pt --other-people --sigma 4 {QUICK} --out b.pt")["privacy"]
     content = torch.load("b.pt")
     header = json.loads(content["dpaudit"])
+    del header["checksum"]
     own = header["privacy"].pop("stages")[-1]
     header["privacy"] |= {"epsilon": own["epsilon"], "history": [[4, 0.1, 20]], "ledger": None}
     header["earlier"][0] |= {"history": [[0.6, 0.1, 20]], "caveats": []}

@@ -33,6 +33,7 @@ def test_the_update_has_the_stated_noise_at_any_chunk_size(engine, chunk_size):
         "lr": 1,
         "momentum": 0,
         "bounds": (0, 1),
+        "records": 40,
     }
     result = dpaudit.train(
         net,
@@ -48,7 +49,7 @@ def test_the_update_has_the_stated_noise_at_any_chunk_size(engine, chunk_size):
 
 def test_empty_batches_get_noise_and_are_counted():
     net, rows = nn.Linear(10_000, 2, bias=False), (np.zeros((20, 10_000)), np.arange(20) % 2)
-    result = dpaudit.train(net, *rows, test=rows, sigma=1, batch_size=1, epochs=5, lr=1, momentum=0, seed=0)
+    result = dpaudit.train(net, *rows, test=rows, sigma=1, batch_size=1, epochs=5, lr=1, momentum=0, seed=0, records=20)
     assert (result.privacy.steps, result.privacy.sample_rate) == (100, 0.05)
     assert (result.model.net.weight - net.weight).std().item() == pytest.approx(10, rel=0.02)
 
@@ -100,7 +101,8 @@ def test_optimizers_equal_torch(optimizer):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_averaging_mixes_the_iterates_at_no_cost_in_epsilon(cli):
+def test_averaging_mixes_the_iterates_at_no_cost_in_epsilon(cli, monkeypatch):
+    monkeypatch.setattr("dpaudit.training.plan.FitSpec.noise_seed", lambda spec: 0)  # Else each recipe has its own.
     base = "train --sigma 1 --seed 0 --steps"
     cli.json(f"{base} 1 --average 0.1 --out one.pt")
     plain, averaged = cli.json(f"{base} 2 --out two.pt"), cli.json(f"{base} 2 --average 0.1 --out mean.pt")
@@ -132,7 +134,7 @@ def test_a_release_holds_no_paths_hashes_or_metrics(cli, people, tmp_path):
     trained = cli.json("train --data people.csv --label paid --sigma 1 --release out.safetensors")
     with safe_open("out.safetensors", "pt") as file:
         header, names = json.loads(file.metadata()["dpaudit"]), file.keys()
-    assert set(header) == {"format_version", "model", "privacy", "software"}
+    assert set(header) == {"format_version", "model", "privacy", "software", "earlier", "checksum"}
     assert set(names) == set(torch.load("model.pt", weights_only=True)["state_dict"])
     assert {(each["low"], each["high"]) for each in header["model"]["layout"]["features"]} == {(0, 0)}
     attacked = cli.json("attack out.safetensors --data people.csv --radius 0.1")
@@ -144,16 +146,15 @@ def test_a_release_holds_no_paths_hashes_or_metrics(cli, people, tmp_path):
     assert "cannot tell which of them it was trained on" in audited["warnings"][0]
 
 
-def test_declaring_the_columns_removes_their_caveats(cli, people):
+def test_declaring_the_columns_removes_the_caveats_of_exact_preprocessing(cli, people):
     Path("c.yaml").write_text(
         "ranges: {age: [0, 100], income: [0, 150]}\n"
         "categories: {job: [café, farm, office], sex: [F, M], paid: [0, 1]}\n"
     )
-    base = "train --data people.csv --label paid --sigma 1 --steps 2"
+    base = "train --data people.csv --label paid --steps 2 --preprocessing data"
     assert len(cli.json(base)["privacy"]["caveats"]) == 4
     assert len(cli.json(base + " --config c.yaml")["privacy"]["caveats"]) == 2
-    Path("test.csv").write_text("age,income,job,sex,paid\n1,2,farm,F,0\n")
-    assert len(cli.json(base + " --config c.yaml --test-data test.csv")["privacy"]["caveats"]) == 1
+    assert len(cli.json(base + " --config c.yaml --records 320")["privacy"]["caveats"]) == 1
 
 
 @pytest.mark.parametrize("name", ["format-1.pt", "format-1.safetensors"])

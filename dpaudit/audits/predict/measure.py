@@ -21,7 +21,6 @@ from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
 from dpaudit.files import check_outputs, write_atomically
-from dpaudit.models.personal import PersonalHeads
 from dpaudit.subject.spec import OpeningSpec
 from dpaudit.training.checkpoint import open_stored
 from dpaudit.training.devices import find_device
@@ -52,7 +51,7 @@ def predict_rows(
     if model.spec.personal:
         if not data.user:
             raise InputError("This model has a head for each user. Name each row's user with --user.")
-        model.heads = PersonalHeads.load(spec.heads or SavingSpec.heads_beside(path), model.digest())
+        model.load_heads(spec.heads or SavingSpec.heads_beside(path))
     layout = model.spec.layout
     if records is None and not data.names_data:
         raise InputError("Name the rows to score with --data FILE, or --data - for standard input.")

@@ -22,7 +22,8 @@ def _run(request: "Request") -> Answer:
         subject = request.open()
         fnr = measure_fnr(subject, what_if=True)
     result = FnrResult(**fnr.fields(), **subject.common())
-    return Answer(result, Figures(result.privacy, fnr=result))
+    rows = subject.dataset.train if len(subject.dataset.train) else subject.dataset.test
+    return Answer(result, Figures(result.privacy, fnr=result, groups=rows.groups))
 
 
 COMMAND = Command(

@@ -18,7 +18,7 @@ def _run(request: "Request") -> Answer:
 
     membership = measure_membership(subject, resolve.membership(request.settings))
     result = MembershipResult(**membership.fields(), **subject.common())
-    return Answer(result, Figures(result.privacy, membership=result))
+    return Answer(result, Figures(result.privacy, membership=result, groups=subject.dataset.test.groups))
 
 
 COMMAND = Command(

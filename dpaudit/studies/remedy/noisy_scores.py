@@ -7,14 +7,12 @@ import numpy as np
 from dpaudit import notices
 from dpaudit.data.column import Column
 from dpaudit.data.dataset import Rows
-from dpaudit.data.groups import asks_for_quantiles
+from dpaudit.data.groups import MAX_GROUPS, is_by_quantile
 from dpaudit.data.names import MISSING, looks_missing, name_key
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.table import header_key
 from dpaudit.privacy.looks import Allowance, Look
 
 _CELLS_SHARE = 0.02  # Of μ².
-_MOST_CELLS_PER_USER = 1000
 _SLICE_SPREAD = 0.35  # How far a slice's accuracy is expected to lie from the overall one.
 
 
@@ -44,9 +42,8 @@ class NoisySlices:
         groups = _groups_fixed_by_each_row(rows, data) if by_group else []
         self._histograms = [_Histogram(rows.y, np.eye(len(counts)), counts)]
         if groups:
-            # A user's weights sum to 1, but each of their cells has its own chance to be named.
-            chances = 1 if rows.users is None else _MOST_CELLS_PER_USER
-            look = allowance.look("search: slices", _CELLS_SHARE, len(groups), delta_share=0.025 / chances)
+            cells_each = 1 if rows.users is None else len(counts) * MAX_GROUPS
+            look = allowance.look("search: slices", _CELLS_SHARE, len(groups), delta_share=0.025, names_each=cells_each)
             self._histograms += filter(None, (self._by_group(rows.y, group, look) for group in groups))
 
     @property
@@ -84,10 +81,9 @@ class NoisySlices:
 
 def _groups_fixed_by_each_row(rows: Rows, data: DataSpec) -> list[Column]:
     """Quantiles depend on all rows, so one row could move many between such groups."""
-    by_quantile = {header_key(name) for name, edges in data.bin.items() if asks_for_quantiles(edges)}
     groups = []
     for title, group in sorted(rows.groups.items()):
-        if header_key(title) in by_quantile:
+        if is_by_quantile(title, data):
             notices.warn("search-ignores-group", column=title)
         else:
             groups.append(group.rename(lambda name: MISSING if looks_missing(name) else name_key(name, data.keep_case)))

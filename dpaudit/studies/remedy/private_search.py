@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpaudit import notices
-from dpaudit.attacks.run import attack_rows
 from dpaudit.attacks.spec import AttackSpec
 from dpaudit.audits.repair.result import Candidate
 from dpaudit.data.splits import JUDGED, draws
@@ -27,19 +26,21 @@ from dpaudit.studies.remedy.noisy_scores import NoisySlices, Score
 from dpaudit.studies.remedy.search import Attempt, Choice
 from dpaudit.studies.remedy.spec import RemedySpec
 from dpaudit.studies.remedy.trials import short_steps, usual_plan
+from dpaudit.training.adversarial import Adversary
 from dpaudit.training.balance import CLIPPED, HONEST, commonness_of, count_classes
 from dpaudit.training.building import new_model
 from dpaudit.training.centring import wanted_centring
 from dpaudit.training.devices import find_device
 from dpaudit.training.encoding.learning import encoded_by, learn_privately
 from dpaudit.training.fit import fit
+from dpaudit.training.inputs import Inputs
 from dpaudit.training.plan import FitSpec, Tasks, budget_for, plan_fit, prepared, schedule_fit
 from dpaudit.training.spec import TrainingSpec
 from dpaudit.training.stages import Inheritance
 from dpaudit.training.start import Start
 
 _RUN_SHARE, _SCORES_SHARE = 0.04, 0.06  # Of μ²: for each short run, and for all scores together.
-_ATTACKED_UNITS = 1500
+_ATTACKED_UNITS, _ATTACK_STEPS = 1500, 10
 _LOPSIDED = 5  # With classes this unequal, nothing helps the rarest much unless it rebalances them.
 _RUN_SPREAD = 0.01  # What two short runs of one recipe differ by, beside the noise on their scores.
 
@@ -60,7 +61,10 @@ class PrivateSearch:
         self.rows, self.device = start.dataset.train, find_device(asked.compute.device)
         start = replace(start, model=copy.deepcopy(start.model))
         self.plan = usual_plan(start, asked)
-        self.allowance = Allowance(budget_for(self.plan, asked), keyed(self.plan.keyed_seed(asked.seed), "search"))
+        self.allowance = Allowance(
+            budget_for(self.plan, asked),
+            keyed(self.plan.keyed_seed(asked.seed), spec.goal, spec.data.group, spec.data.bin, attack),
+        )
         if start.model.spec.preprocessing == "pending":
             model = learn_privately(start.model, self.rows, self.plan.mechanism.units, self.allowance, asked.seed)
             start = replace(start, model=model)
@@ -177,16 +181,20 @@ class PrivateSearch:
         keys = np.arange(len(self.rows), dtype=np.uint64) if keys is None else keys
         share = (self.attack.rows or _ATTACKED_UNITS) / self.plan.mechanism.units
         sample = np.flatnonzero(draws(keys, self.spec.data.split_seed, JUDGED) < share)
-        rows = self.rows.take(sample)
-        clean = predict(model, rows, self.device)
-        (found,) = attack_rows(model, rows, clean, list(self.attack.radii), self.attack, self.device)
-        broken, survived = look(np.bincount(found.examples.correct, self.weights[sample], 2))
+        inputs = Inputs(model.eval(), self.rows.take(sample), self.device)
+        # An audit's attack goes by each column's exact extremes. This one knows only what the model's file holds.
+        inputs.perturb = Adversary(model, None, self.attack.radii[0], self.device, _ATTACK_STEPS)
+        survives = inputs.logits().argmax(1) == inputs.rows.y if len(sample) else np.zeros(0, bool)
+        broken, survived = look(np.bincount(survives, self.weights[sample], 2))
         total = max(broken + survived, look.deviation)
         return Score(float(np.clip(survived / total, 0, 1)), look.deviation / total, score.accuracy)
 
 
 def _winner(unchanged: Score, tried: list[_Tried], least_accuracy: float) -> _Tried | None:
-    """Of the remedies that beat the recipe and cannot be told from the best, the most accurate."""
+    """Of the remedies that beat the recipe and cannot be told from the best, the most accurate.
+
+    Those that balance come first, since the final run tunes its shift and the short one could not.
+    """
 
     def lead(score: Score, other: Score) -> float:
         return (score.value - other.value) / math.hypot(score.deviation, other.deviation, _RUN_SPREAD)
@@ -196,7 +204,8 @@ def _winner(unchanged: Score, tried: list[_Tried], least_accuracy: float) -> _Tr
     if not better:
         return None
     best = max((score for _, score in better), key=lambda score: score.value)
-    return max((pair for pair in better if lead(best, pair[1]) < 2), key=lambda pair: pair[1].accuracy)[0]
+    tied = [pair for pair in better if lead(best, pair[1]) < 2]
+    return max(tied, key=lambda pair: ("balance" in pair[0].remedy.options, pair[1].accuracy))[0]
 
 
 def _status(tried: _Tried, winner: _Tried | None, least_accuracy: float) -> str:

@@ -11,6 +11,8 @@ from dpaudit.audits.disparity.result import Baseline, GapSet
 from dpaudit.audits.figures import Figures
 from dpaudit.audits.robustness.result import AtRadius, Robustness
 from dpaudit.data.dataset import Rows
+from dpaudit.evaluation.baselines import less_accurate
+from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.slices import Slice, breakdown
 from dpaudit.evaluation.worst import large_enough, worst_slice
@@ -20,7 +22,6 @@ from dpaudit.results import Check, Verdict, worst_verdict
 from dpaudit.studies.sweep.finished import Finished
 from dpaudit.studies.sweep.result import Estimate, Point, SweptSlice
 from dpaudit.studies.sweep.spec import SweepSpec
-from dpaudit.subject.baseline import less_accurate
 
 # The headline figures, and whether more is better.
 HEADLINES = {"accuracy": True, "worst_accuracy": True, "gap": False, "privacy_cost_gap": False, "robust_accuracy": True}
@@ -28,7 +29,8 @@ HEADLINES = {"accuracy": True, "worst_accuracy": True, "gap": False, "privacy_co
 
 def summarise(label: dict[str, str], runs: list[Finished], twin: Finished | None, test: Rows, spec: SweepSpec) -> Point:
     """One point, from its seeds and its twin."""
-    by_seed = [_figures(run, twin, test, spec.positive) for run in runs]
+    recipe = Examples.of_runs([run.examples("clean", test) for run in runs]) if len(runs) > 1 else None
+    by_seed = [_figures(run, twin, recipe, test, spec.positive) for run in runs]
     slices, worst = _slices(by_seed)
     figures = _headlines(by_seed) | {
         "worst_accuracy": worst.accuracy,
@@ -52,7 +54,9 @@ def summarise(label: dict[str, str], runs: list[Finished], twin: Finished | None
     return _judged(point.with_known(reason=privacy.reason), by_seed, spec)
 
 
-def _figures(run: Finished, twin: Finished | None, test: Rows, positive: str | None) -> Figures:
+def _figures(
+    run: Finished, twin: Finished | None, recipe: Examples | None, test: Rows, positive: str | None
+) -> Figures:
     notices.repeat(run.facts.warnings)
     examples, baseline = run.examples("clean", test), None
     if twin:
@@ -60,7 +64,7 @@ def _figures(run: Finished, twin: Finished | None, test: Rows, positive: str | N
         problem = less_accurate("the twin", other, examples)
         if problem:
             notices.warn("sweep-twin-unfit")
-        examples = examples.beside(other)
+        examples = examples.beside(other).among(recipe and recipe.beside(other))
         baseline = Baseline(kind="twin", accuracy=other.correct.mean(), problem=problem)
     disparity = measure_disparity(examples, positive, baseline)
     attack = None

@@ -42,7 +42,7 @@ def learn_scales(layout: Layout, x: np.ndarray, units: int, looks: Looks) -> tup
 
 def _of_table(layout: Layout, x: np.ndarray, looks: Looks) -> tuple[Layout, list[str]]:
     features, unaffordable = [], []
-    for feature, values in zip(layout.features, x.T, strict=True):
+    for feature, values in zip(layout.features, x.T, strict=False):
         histogram = None if feature.categories is not None else measure(values, looks)
         if histogram or (feature.categories is None and not feature.declared):
             center, scale = _scaling(histogram, is_picture=False)

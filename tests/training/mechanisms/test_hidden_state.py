@@ -29,7 +29,7 @@ def test_the_recorded_epsilon_is_the_calculators_and_every_audit_works(cli, peop
 def test_no_intermediate_state_is_written(cli, people, monkeypatch):
     monkeypatch.setattr("dpaudit.training.resume.Saver.save", None)
     assert 0.99 <= cli.json(f"{TRAIN} --epsilon 1 --save-every 0")["privacy"]["epsilon"] <= 1
-    assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "people.csv"]
+    assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "model.pt.private", "people.csv"]
 
 
 @pytest.mark.parametrize(

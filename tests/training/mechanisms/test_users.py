@@ -40,9 +40,10 @@ def test_each_users_mean_gradient_is_clipped_as_one(visits, engine):
 
 def test_users_are_what_is_sampled_accounted_and_named(cli, visits):
     users = len(dataset_of(visits).train.users.present())
-    privacy = cli.json(f"train {DATA} --sigma 2 --batch-size 10 --steps 30")["privacy"]
+    privacy = cli.json(f"train {DATA} --sigma 2 --batch-size 10 --steps 30 --records {users} --seed 0")["privacy"]
     assert (privacy["unit"], privacy["sample_rate"]) == ("user", 10 / users)
-    assert privacy["epsilon"] == pytest.approx(pld_epsilon([(2, 10 / users, 30)], 1e-5), rel=0.02)
+    assert privacy["epsilon"] == pytest.approx(pld_epsilon(privacy["history"], 1e-5), rel=0.02)
+    assert privacy["history"][-1] == [2, 10 / users, 30]
     assert "for each user" in cli.run("audit model.pt --report r.md").out
     assert "for each user" in Path("r.md").read_text()
     spread = cli.json("disparity model.pt --twin")["by_user"]
