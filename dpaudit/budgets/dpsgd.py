@@ -23,8 +23,8 @@ ASSUMPTIONS = [
 
 
 @dataclass(frozen=True)
-class Spec:
-    """Each field is the option of the same name."""
+class RunSpec:
+    """One run of DP-SGD. Each field is the option of the same name."""
 
     sigma: float | None
     epsilon: float | None
@@ -34,8 +34,14 @@ class Spec:
     batch_size: int | None
     steps: int | None
     epochs: float | None
-    fpr: list[float]
     sampling: str | None
+
+
+@dataclass(frozen=True)
+class Spec(RunSpec):
+    """A run, and the false-positive rates to tabulate."""
+
+    fpr: list[float]
 
 
 def budget(spec: Spec) -> BudgetResult:
@@ -94,7 +100,7 @@ def _shuffled(spec: Spec, rate: float, steps: int, delta: float) -> BudgetResult
     )
 
 
-def schedule_of(spec: Spec) -> tuple[float, int, float]:
+def schedule_of(spec: RunSpec) -> tuple[float, int, float]:
     """The sample rate, the steps and δ."""
     rate = _sample_rate(spec)
     delta = spec.delta or default_delta(spec.records or 1)
@@ -103,7 +109,7 @@ def schedule_of(spec: Spec) -> tuple[float, int, float]:
     return rate, _steps(spec, rate), delta
 
 
-def _sample_rate(spec: Spec) -> float:
+def _sample_rate(spec: RunSpec) -> float:
     if spec.sample_rate is not None:
         if spec.batch_size:
             raise InputError("--sample-rate and --batch-size exclude each other; give only one.")
@@ -115,7 +121,7 @@ def _sample_rate(spec: Spec) -> float:
     return spec.batch_size / spec.records
 
 
-def _steps(spec: Spec, rate: float) -> int:
+def _steps(spec: RunSpec, rate: float) -> int:
     if spec.steps:
         return spec.steps
     if spec.epochs is None or spec.epochs / rate > 10**9:

@@ -19,7 +19,7 @@ _ASSUMPTIONS = [
 
 
 @dataclass(frozen=True)
-class Spec(dpsgd.Spec):
+class Spec(dpsgd.RunSpec):
     """Each field is the option of the same name. A target ε is for the whole search."""
 
     runs: float

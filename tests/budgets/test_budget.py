@@ -127,3 +127,31 @@ def test_the_init_budget_follows_depth_and_its_estimate_stays_under_the_bound(cl
 )
 def test_missing_options_are_named(cli, arguments, message):
     assert message in cli.error(f"budget {arguments}")
+
+
+DPSGD = "--sigma 1 --sample-rate 0.01 --steps 1000 --delta 1e-5"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "foreign"),
+    [
+        (f"dpsgd {DPSGD}", "--runs 10"),
+        (f"dpsgd {DPSGD}", "--data digits"),
+        (f"tuning {DPSGD} --runs 10", "--fpr 0.1"),
+        ("shuffle --users 100 --local-epsilon 2", "--sigma 5"),
+        ("hidden-state --sigma 3 --records 60 --epochs 5 --lr 0.5 --convexity 0.1 --smoothness 1", "--sample-rate 0.1"),
+        ("random-init", "--steps 100"),
+        ("init", "--gaussian-start"),
+        ("init", "--label y"),
+    ],
+)
+def test_an_option_that_the_kind_would_ignore_is_refused(cli, arguments, foreign):
+    assert f"no use for {foreign.split()[0]}," in " ".join(cli.error(f"budget {arguments} {foreign}").split())
+
+
+def test_a_shared_config_may_hold_the_options_of_other_kinds(cli, tmp_path):
+    (tmp_path / "shared.yaml").write_text("runs: 10\nusers: 100\nclip: 2\n")
+    result = cli.json(f"budget dpsgd {DPSGD} --config shared.yaml")
+    assert result["privacy"]["epsilon"] == pytest.approx(1.828, abs=2e-3)
+    (warning,) = result["warnings"]
+    assert "runs" in warning and "users" in warning and "clip" not in warning

@@ -4,7 +4,7 @@ import dataclasses
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from dpaudit import config
+from dpaudit import config, notices
 from dpaudit.commands.command import DATA, GATED, PRIVACY, Answer, Command, options
 from dpaudit.config.described import flag_of
 from dpaudit.errors import InputError, suggest
@@ -30,13 +30,25 @@ def _run(request: "Request") -> Answer:
     kind, settings = str(request.kind), request.settings
     if kind not in KINDS:
         raise InputError(f"Unknown kind of budget {kind!r}. {suggest(kind, KINDS)}")
+    module = import_module(f"dpaudit.budgets.{kind.replace('-', '_')}")
+    fields = {field.name for field in dataclasses.fields(module.Spec)}
+    takes_data = "data" in fields
+    _refuse_unused(kind, settings, fields | set(DATA if takes_data and settings.given("data") else ()))
     if absent := [flag_of(name) for name in KINDS[kind] if getattr(settings, name) is None]:
         raise InputError(f"budget {kind} needs {' and '.join(absent)}.")
-    module = import_module(f"dpaudit.budgets.{kind.replace('-', '_')}")
-    takes_data = any(field.name == "data" for field in dataclasses.fields(module.Spec))
     others = {"data": resolve.data(settings)} if takes_data else {}
     result = module.budget(resolve.by_name(module.Spec, settings, **others))
     return Answer(result, Figures(result.privacy))
+
+
+def _refuse_unused(kind: str, settings: config.Settings, used: set[str]) -> None:
+    """Flags are refused. A config may serve many commands and kinds, so its keys get a warning at most."""
+    unused = [name for name in COMMAND.options if settings.given(name) and name not in {*used, *GATED}]
+    if flags := " or ".join(flag_of(name) for name in unused if name in settings.flags):
+        taken = ", ".join(flag_of(name) for name in COMMAND.options if name in used and name not in GATED)
+        raise InputError(f"budget {kind} has no use for {flags}, so its answer would not reflect it. It takes {taken}.")
+    if keys := [name for name in unused if name in config.BudgetOptions.model_fields]:
+        notices.warn("budget-keys-unused", kind=kind, keys=keys)
 
 
 COMMAND = Command(
