@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from dpaudit.errors import brief
 from dpaudit.training.engines.base import (
@@ -15,17 +14,15 @@ from dpaudit.training.engines.base import (
     attach_gradient,
     trainable_parameters,
 )
+from dpaudit.training.engines.draws import FixedDraws, all_seeded, draws_at_random
 from dpaudit.training.engines.guard import Snapshot
+from dpaudit.training.engines.single import SingleEngine
 from dpaudit.training.losses import cross_entropy
 
-
-class _NoDropout(TorchFunctionMode):
-    """Two passes can be compared only if they are not random."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "dropout" in getattr(func, "__name__", ""):
-            return args[0]
-        return func(*args, **{name: 0.0 if name == "dropout_p" else value for name, value in (kwargs or {}).items()})
+_SEEDS = 4  # A model may mix its records on some draws only.
+_MIXES = "its output for one record depends on the others in the batch. Keep records apart"
+_NOT_FINITE = "it returns NaN or infinity before any training"
+_UNREPEATABLE = "it draws from a generator of its own, so two passes cannot be compared. Use torch's default one"
 
 
 class Untrainable(Unsupported):
@@ -41,10 +38,29 @@ def _require_records_apart(model: nn.Module, x: Tensor, tolerance: float) -> Non
     alone = torch.cat([model(record.clone()) for record in x.split(1)]).detach()
     if not (model(x.clone()).detach() - alone).abs().max() <= tolerance * alone.abs().max():
         if not alone.isfinite().all():
-            raise Untrainable("it returns NaN or infinity before any training")
+            raise Untrainable(_NOT_FINITE)
         if not torch.equal(model(x.clone()), model(x.clone())):
-            raise Unsupported("its output is random beyond dropout, so two passes cannot be compared")
-        raise Untrainable("its output for one record depends on the others in the batch. Keep records apart")
+            raise Unsupported(_UNREPEATABLE)
+        raise Untrainable(_MIXES)
+
+
+@torch.no_grad()
+def _require_records_apart_at_random(model: nn.Module, x: Tensor, tolerance: float) -> None:
+    """Under the same draws, a record's output must not change when the other records do."""
+
+    def output(batch: Tensor, seed: int) -> Tensor:
+        with all_seeded(seed):
+            return model(batch.clone())
+
+    for seed in range(_SEEDS):
+        together = output(x, seed)
+        if not together.isfinite().all():
+            raise Untrainable(_NOT_FINITE)
+        if not torch.equal(together, output(x, seed)):
+            raise Unsupported(_UNREPEATABLE)
+        among_copies = torch.stack([output(x[[index] * len(x)], seed)[index] for index in range(len(x))])
+        if not (together - among_copies).abs().max() <= tolerance * together.abs().max():
+            raise Untrainable(_MIXES)
 
 
 def one_example_gradients(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
@@ -92,12 +108,18 @@ def _compare(
         parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter)
     snapshot = Snapshot(model)
     factors = torch.linspace(0.3, 1.0, len(x)).to(x)
-    with _NoDropout():
-        expected = one_example_gradients(model, x, y)
-        _require_records_apart(model, x, tolerance)
+    with FixedDraws(model, x):
+        with all_seeded(0):
+            expected = one_example_gradients(model, x, y)
+        is_random = draws_at_random(model, x)
+        (_require_records_apart_at_random if is_random else _require_records_apart)(model, x, tolerance)
         attach_gradient(model)
         engine = make_engine(model)
-        norms = engine.add(x.clone(), y, lambda norms: factors)
+        # Records can meet in such draws, as when they share one. They cannot if the model sees one at a time.
+        if is_random and not isinstance(engine, SingleEngine):
+            raise Unsupported("it is random beyond dropout and stochastic depth")
+        with all_seeded(0):
+            norms = engine.add(x.clone(), y, lambda norms: factors)
     if name := snapshot.written():
         raise Untrainable(f"its forward pass writes to {_own(name)!r}, which learns from the data without noise")
     true_norms = torch.stack([gradient.reshape(len(x), -1).norm(dim=1) for gradient in expected]).norm(dim=0)

@@ -1,10 +1,12 @@
 """Per-example gradients from autograd on one record at a time. It is slow, but right for any layer."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from dpaudit.training.devices import input_gradients
 from dpaudit.training.engines.base import Masks, Scale, add_scaled, trainable_parameters
 from dpaudit.training.losses import Loss, cross_entropy
 
@@ -30,8 +32,18 @@ class SingleEngine:
     def survey(self, x: Tensor) -> None:
         pass
 
-    def paused(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Such passes take a whole batch, so they run without training's random draws, in which records could meet."""
+        modes = {layer: layer.training for layer in self.model.modules()}
+        try:
+            for layer in modes:
+                layer.training = False
+            with input_gradients(self.model):
+                yield
+        finally:
+            for layer, mode in modes.items():
+                layer.training = mode
 
     def close(self) -> None:
         pass
