@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import dpaudit
 from dpaudit.privacy.one_run import best_bound, lower_bound
@@ -91,3 +92,56 @@ def test_input_canaries_see_memorisation(cli):
     leaky = cli.json(f"{base} --no-privacy --optimizer adam --lr 0.005 --steps 600")
     assert (leaky["verdict"], leaky["epsilon_lower_bound"] > 1) == ("no claim", True)
     assert cli.json(f"{base} --epsilon 1")["verdict"] == "not refuted"
+
+
+class Own(nn.Module):
+    """Its bare weight is beyond the fast engine, and its own draws beyond any but the single one."""
+
+    def __init__(self, outputs=2, is_random=False):
+        super().__init__()
+        self.layer, self.scale, self.is_random = nn.Linear(4, outputs), nn.Parameter(torch.ones(4)), is_random
+
+    def forward(self, x):
+        return self.layer(self.scale * x + (torch.randn_like(x) if self.is_random and self.training else 0))
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(5, 4), nn.Linear(4, 2)
+
+    def forward(self, ids, mask):
+        return self.head((self.table(ids) * mask[..., None]).sum(1))
+
+
+X = np.random.default_rng(0).normal(size=(100, 4)).astype("float32")
+Y = (X[:, 0] > 0).astype(int)
+QUICK = {"epsilon": 3, "steps": 2, "batch_size": 80, "canaries": 600, "seed": 0}
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "options"),
+    [
+        (lambda: nn.Linear(4, 2), X, {"balance": True}),
+        (lambda: nn.Linear(4, 2).double(), X, {}),
+        (lambda: Own(is_random=True), X, {}),
+        (lambda: Own(outputs=1), X, {"loss": nn.BCEWithLogitsLoss()}),
+        (Tokens, {"mask": X > 0, "ids": (np.abs(X) % 5).astype(int)}, {}),
+    ],
+    ids=["balanced", "double", "one record at a time", "one output", "several inputs"],
+)
+def test_canaries_have_power_in_a_network_of_ones_own(make, x, options, monkeypatch):
+    torch.manual_seed(0)
+    honest = dpaudit.canary(x, Y, model=make(), **QUICK, **options)
+    assert honest.verdict == "not refuted" and honest.epsilon_lower_bound > 0.3
+    monkeypatch.setattr(*BUGS["no clipping"])
+    assert dpaudit.canary(x, Y, model=make(), **QUICK, **options).verdict == "refuted"
+
+
+def test_canaries_follow_a_public_start_but_not_one_that_shares_the_epsilon():
+    Path("net.py").write_text("import torch\nmake = lambda: torch.nn.Linear(4, 2)")
+    torch.save(nn.Linear(4, 2).state_dict(), "public.pt")
+    assert dpaudit.canary(X, Y, init="public.pt", arch="net.py:make", **QUICK).epsilon_lower_bound > 0.3
+    dpaudit.train(x=X, y=Y, epsilon=1, steps=2, out="private.pt")
+    with pytest.raises(dpaudit.InputError, match="had no canaries"):
+        dpaudit.canary(X, Y, init="private.pt", **QUICK)

@@ -14,22 +14,24 @@ from dpaudit.audits.canary.mechanism import WithCanaries
 from dpaudit.data.dataset import Rows
 from dpaudit.errors import InputError
 from dpaudit.models.classifier import Classifier
-from dpaudit.training.engines.single import SingleEngine
 from dpaudit.training.fit import fit
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.loop import Loop
-from dpaudit.training.mechanisms.base import Workbench
 from dpaudit.training.plan import FitSpec
 
 _LENGTH = 1000  # In clip norms.
 
 
 class _Probed(nn.Module):
-    """The network, beside one weight for each canary. `canaries` holds each row's canary, or -1 for a real one."""
+    """The network, beside one weight for each canary.
+
+    `canaries` holds the canary of each row that is yet to pass, or -1 for a real one. An engine may pass a chunk's
+    rows together or one by one.
+    """
 
     def __init__(self, network: nn.Module, count: int, length: float) -> None:
         super().__init__()
-        self.probe = nn.Embedding(count, 1)
+        self.probe = nn.Embedding(count, 1, dtype=next(network.parameters()).dtype)
         nn.init.zeros_(self.probe.weight)
         self.network, self.length = network, length
         self.canaries: Tensor | None = None
@@ -39,10 +41,12 @@ class _Probed(nn.Module):
         if self.canaries is None:
             return logits
         classes = logits.shape[1]
-        is_canary = (self.canaries >= 0)[:, None]
-        out = self.probe(self.canaries.clamp_min(0)) * (self.length * classes)
-        # The value is always zero, so the gradient stays the same however the weight moves.
-        return torch.where(is_canary, nn.functional.pad(out - out.detach(), (0, classes - 1)), logits)
+        canaries, self.canaries = self.canaries[: len(x)], self.canaries[len(x) :]
+        out = self.probe(canaries.clamp_min(0)) * (self.length * classes)
+        # The value is always zero, so the gradient stays the same however the weight moves. It lowers the logit of
+        # class 1, the canaries' label, which even a loss on a single output sees.
+        probed = nn.functional.pad(out.detach() - out, (1, classes - 2))
+        return torch.where((canaries >= 0)[:, None], probed, logits)
 
 
 class _CanaryInputs(Inputs):
@@ -55,6 +59,9 @@ class _CanaryInputs(Inputs):
 
     def __len__(self) -> int:
         return len(self.canary_of)
+
+    def varied_sample(self) -> tuple[Tensor, Tensor]:
+        return Inputs(self.model, self.rows, self.device).varied_sample()
 
     def get(self, indices: np.ndarray, views: int = 1, augment: list[str] | None = None) -> tuple[Tensor, Tensor]:
         canaries = self.canary_of[indices]
@@ -71,11 +78,6 @@ class _WithGradientCanaries(WithCanaries):
         assert self.noise is not None
         return _CanaryInputs(model, rows, device, self.included, self.noise.clip)
 
-    def add_gradients(self, bench: Workbench, batch: np.ndarray) -> None:
-        if isinstance(bench.engine, SingleEngine):
-            raise InputError("Gradient canaries need the fast or the opacus engine. Pass --canary-kind input.")
-        super().add_gradients(bench, batch)
-
     def network(self, inputs: Inputs) -> nn.Module:
         assert isinstance(inputs, _CanaryInputs)
         return inputs.probed
@@ -86,7 +88,8 @@ def gradient_canary_scores(plan: FitSpec, included: np.ndarray) -> np.ndarray:
     noise = plan.mechanism.noise
     if noise is None:
         raise InputError("Gradient canaries need a private recipe. With --no-privacy, pass --canary-kind input.")
-    mechanism = _WithGradientCanaries(plan.recipe, len(plan.rows), noise, len(included) // 2, included=included)
+    recipe = plan.recipe.replace(balance=False)  # It comes after the last step, where these canaries see nothing.
+    mechanism = _WithGradientCanaries(recipe, len(plan.rows), noise, len(included) // 2, included=included)
     rate, scores = mechanism.sample_rate, np.zeros(len(included))
 
     def watch(loop: Loop) -> None:

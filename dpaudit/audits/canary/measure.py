@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from torch import nn
 
 from dpaudit.audits.canary.gradient import gradient_canary_scores
 from dpaudit.audits.canary.mechanism import WithCanaries
@@ -37,11 +38,18 @@ class CanarySpec:
     count: int | None = None
 
 
-def audit_with_canaries(source: Source, data: DataSpec, asked: TrainingSpec, spec: CanarySpec) -> CanaryResult:
-    """A lower bound on the true ε of the recipe, beside the one that it claims."""
-    if MECHANISMS[asked.mechanism] is not PoissonRecords or asked.model.init:
-        raise InputError("canary audits one run of DP-SGD on records: leave out --user, --hidden-state and --init.")
-    start = starting_point(source, data, asked)
+def audit_with_canaries(
+    source: Source, data: DataSpec, asked: TrainingSpec, spec: CanarySpec, net: nn.Module | None = None
+) -> CanaryResult:
+    """A lower bound on the true ε of the recipe, beside the one that it claims. It trains a copy of any `net`."""
+    if MECHANISMS[asked.mechanism] is not PoissonRecords:
+        raise InputError("canary audits one run of DP-SGD on records: leave out --user and --hidden-state.")
+    start = starting_point(source, data, asked, net)
+    if start.inherited.spent:
+        raise InputError(
+            "The starting weights' own training counts towards ε here, and it had no canaries, so that ε cannot be "
+            "tested. Start from fresh weights, or from ones trained on other rows."
+        )
     plan = plan_fit(start, asked)
     privacy = plan.privacy()
     rng = Randomness(asked.seed).generator()

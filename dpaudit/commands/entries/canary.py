@@ -16,7 +16,7 @@ def _run(request: "Request") -> Answer:
     from dpaudit.commands import resolve
 
     spec = CanarySpec(settings.canary_kind, settings.canaries)
-    result = audit_with_canaries(source, resolve.data(settings), resolve.training(settings), spec)
+    result = audit_with_canaries(source, resolve.data(settings), resolve.training(settings), spec, request.model)
     return Answer(result, Figures(result.privacy))
 
 
@@ -31,5 +31,9 @@ COMMAND = Command(
     run=_run,
     result="dpaudit.audits.canary.result:CanaryResult",
     rows="training",
-    python_help="A lower bound on the ε of a training recipe, from one run on the training rows `x` and `y`.",
+    takes_module_by_name=True,
+    python_help="""A lower bound on the ε of a training recipe, from one run on the training rows `x` and `y`.
+
+    `model=` is a module of your own to train a copy of.
+    """,
 )
