@@ -1,7 +1,6 @@
 """Calling someone else's network: its inputs unpacked from one tensor, and its scores picked from what it returns."""
 
 import dataclasses
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from dpaudit.data.dataset import NetworkInput
 from dpaudit.errors import ModelError, brief
+from dpaudit.models.signatures import keywords_for, named_parameters_of
 
 _MOST_DEPTH = 3
 
@@ -21,7 +21,7 @@ class Caller(nn.Module):
         super().__init__()
         self.net, self.inputs, self.logits = net, inputs, logits
         self.fixed_batch = _exported_batch_size(net)
-        self.is_by_name = bool(inputs) and {each.name for each in inputs or ()} <= set(parameters_of(net))
+        self.keywords = keywords_for(net, [each.name for each in inputs]) if inputs else [None]
         self.columns = [_as_index(each.columns) for each in inputs or ()]
 
     def arguments(self, x: Tensor) -> list[Tensor]:
@@ -38,10 +38,9 @@ class Caller(nn.Module):
     def call(self, x: Tensor) -> Any:
         """Whatever the network returns."""
         arguments = self.arguments(x)
+        pairs = list(zip(self.keywords, arguments, strict=True))
         try:
-            if self.inputs and self.is_by_name:
-                return self.net(**{each.name: value for each, value in zip(self.inputs, arguments, strict=True)})
-            return self.net(*arguments)
+            return self.net(*(each for key, each in pairs if not key), **{key: each for key, each in pairs if key})
         except Exception as error:  # The user's code can raise anything.
             given = " and ".join(f"{str(each.dtype)[6:]} of shape {tuple(each.shape)}" for each in arguments)
             raise ModelError(f"Given {given}, the model fails with {type(error).__name__}: {brief(error)}.") from error
@@ -70,12 +69,7 @@ def _as_index(columns: list[int]) -> slice | list[int]:
 
 def parameters_of(net: nn.Module) -> dict[str, bool]:
     """The names that `forward` takes, each with whether it must be given."""
-    if isinstance(net, torch.jit.ScriptModule):
-        method: Any = net.forward
-        return {each.name: not each.has_default_value() for each in method.schema.arguments[1:]}
-    listed = inspect.signature(net.forward).parameters.values()
-    named = [each for each in listed if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    return {each.name: each.default is each.empty for each in named}
+    return {each.name: each.default is each.empty for each in named_parameters_of(net)}
 
 
 def _exported_batch_size(net: nn.Module) -> int | None:
