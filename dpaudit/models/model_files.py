@@ -1,18 +1,16 @@
 """Opening model files. Nothing in a file runs unless the caller says that it is trusted."""
 
-import argparse
+import itertools
 import pathlib
 import pickle
 import re
 import warnings
 import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -21,6 +19,8 @@ from dpaudit import notices
 from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 from dpaudit.models.factory import call_factory, is_factory, users_code
+from dpaudit.models.other_formats import other_format
+from dpaudit.models.stand_ins import PLAIN_VALUES, StandIn, could_be_an_attack, load_with_stand_ins
 
 _WEIGHT_KEYS = ("module_state_dict", "state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = {"_module", "module", "_orig_mod"}
@@ -28,19 +28,6 @@ _SECOND_NAME = re.compile(r"(^|\.)l\d+(_reverse)?\.[ih]h\.(weight|bias)$")
 _OTHER_STATE = re.compile(
     rf"^[^.]*(loss|crit|metric|acc|class_weight|pos_weight)|{_SECOND_NAME.pattern}", re.IGNORECASE
 )
-# Plain values that training scripts save beside their weights. None of them can run code.
-_HARMLESS: list[Any] = [
-    np.float64(0).__reduce__()[0],
-    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),
-    np.zeros(0).__reduce__()[0],
-    np.ndarray,
-    np.dtype,
-    *(type(np.dtype(name)) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "bool")),
-    pathlib.PosixPath,
-    pathlib.PurePosixPath,
-    argparse.Namespace,
-    torch.torch_version.TorchVersion,
-]
 
 
 @dataclass(frozen=True)
@@ -67,7 +54,7 @@ def open_model_file(path: str, trust: bool) -> ModelFile:
     """Any kind of model file, told by its contents."""
     try:
         with open(path, "rb") as stream:
-            head = stream.read(9)
+            head = stream.read(32)
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from None
     if not head:
@@ -75,7 +62,14 @@ def open_model_file(path: str, trust: bool) -> ModelFile:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if head[8:] == b"{":
+            if kind := other_format(path):
+                raise InputError(
+                    f"{path} is {kind}, and dpaudit opens only PyTorch and safetensors models. Pass one of those, "
+                    "or save the model's predictions and run `dpaudit disparity --predictions`."
+                )
+            if head.startswith(b"version https://git-lfs"):
+                raise InputError(f"{path} is a Git LFS pointer to a model. Fetch the model with `git lfs pull`.")
+            if head[8:9] == b"{":
                 with safe_open(path, "pt") as file:
                     names = file.keys()
                     return ModelFile(None, {name: file.get_tensor(name) for name in names}, file.metadata() or {})
@@ -102,16 +96,22 @@ def _load_torch(path: str, is_zip: bool, trust: bool) -> Any:
         with open(path, "rb") as stream:
             return torch.export.load(stream).module()
     if any(name.endswith("/constants.pkl") for name in names):
+        if not hasattr(torch.jit, "load"):
+            raise InputError(
+                f"{path} is TorchScript, which torch {torch.__version__} can no longer load. Save the model's "
+                "state_dict() and pass --arch file.py:factory, or install the torch that wrote it."
+            )
         _require_trust(trust, path, "TorchScript")
         return torch.jit.load(path, map_location="cpu")
     with open(path, "rb") as stream:
         try:
-            with torch.serialization.safe_globals(_HARMLESS):
+            with torch.serialization.safe_globals(PLAIN_VALUES):
                 return torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             if is_zip and (checkpoint := _with_stand_ins(path)):
                 return checkpoint
-            if "GLOBAL" not in str(error) and not trust:
+            # An archive has passed its checksums, so it is sound, whatever the safe reader makes of it.
+            if not (is_zip or trust or "GLOBAL" in str(error)):
                 raise ValueError("its contents cannot be unpickled safely") from None
             _require_trust(trust, path, "pickled Python objects")
         stream.seek(0)
@@ -128,23 +128,17 @@ def _load_torch(path: str, is_zip: bool, trust: bool) -> Any:
             ) from None
 
 
-class _Missing:
-    """Stands in for a function or class that only the training script had, such as a noise schedule."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        pass
-
-
 def _with_stand_ins(path: str) -> Any:
-    """An Opacus or Lightning checkpoint, read with a harmless stand-in for each function or class that it names."""
+    """A checkpoint whose weights are plain tensors, read with a stand-in for each function or class that it names."""
     try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            stand_ins: list[Any] = [(OrderedDict if name.endswith("Dict") else _Missing, name) for name in names]
-            with torch.serialization.safe_globals(stand_ins):
-                content = torch.load(path, map_location="cpu", weights_only=True)
+        content, names = load_with_stand_ins(path)
         is_known = {"module_state_dict", "pytorch-lightning_version"} & set(content)
-        return content if is_known and _interpret(content, path).weights else None
+        if not is_known and any(map(could_be_an_attack, names)):
+            return None
+        file = _interpret(content, path)
+        # A pickled module that comes before these weights is the model, and that needs its code.
+        earlier = itertools.takewhile(lambda each: not isinstance(each, Mapping), map(content.get, _WEIGHT_KEYS))
+        return content if file.weights and not any(isinstance(each, StandIn) for each in earlier) else None
     except Exception:  # A stand-in can fail in any way. The caller then asks for --trust.
         return None
 
@@ -154,7 +148,7 @@ class _LenientUnpickler(pickle.Unpickler):
         try:
             return super().find_class(module, name)
         except (ImportError, AttributeError):
-            return _Missing
+            return StandIn
 
 
 def _without_missing_code(stream: BinaryIO, path: str) -> Any:

@@ -129,6 +129,8 @@ def test_loading_is_strict(cli, net):
 
 @pytest.mark.parametrize("kind", ["pickle", "script", "export"])
 def test_files_that_can_run_code_need_trust(cli, script, net, kind):
+    if kind == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("This torch has no TorchScript.")
     path = "m.pt2" if kind == "export" else "m.pt"
     if kind == "export":
         torch.export.save(
