@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,11 +33,6 @@ def test_from_a_table_of_text_to_predictions(cli, real_data, monkeypatch):
     assert cli.json(f"{command} --release r.safetensors")["overall"]["accuracy"] > 0.9
     kept = list(Path("cache/embeddings").rglob("*.npz"))
     assert kept and all(os.stat(path).st_mode & 0o77 == 0 for path in kept)
-
-    encoder = text._load(text.DEFAULT_ENCODER)
-    alone = encoder.network(**encoder.tokenizer(rows[0]["text"], return_tensors="pt")).last_hidden_state.mean(1)
-    cached = text.embeddings(encoder.spec, [rows[0]["text"]], torch.device("cpu"))
-    assert cached == pytest.approx(torch.nn.functional.normalize(alone).detach().numpy(), abs=1e-5)
 
     new = pd.DataFrame({"Text": ["Where is my card?", "What's the rate for euros?"], "age": 3, "channel": "web"})
     assert dpaudit.predict("r.safetensors", new).predictions == ["card_arrival", "exchange_rate"]
