@@ -75,7 +75,8 @@ def install(scratch: Path, has_begun: Callable[[], bool], give_up: Callable[[str
     for owner in (builtins, io):
         patch(owner, "open", files.open)
     for owner, name in ((torch, "save"), (torch.jit, "save"), (safetensors.torch, "save_file")):
-        patch(owner, name, files.save)
+        if hasattr(owner, name):  # Newer releases of torch have no torch.jit.save.
+            patch(owner, name, files.save)
     patch(torch._C, "PyTorchFileWriter", lambda original, f, *rest: original(files.target(f), *rest))
     for name in ("rename", "replace"):
         patch(os, name, files.move)
