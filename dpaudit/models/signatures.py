@@ -15,6 +15,7 @@ _TOKENIZER_NAMES = {
     *("input_ids", "attention_mask", "token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping"),
     *("head_mask", "inputs_embeds", "past_key_values", "decoder_input_ids", "labels"),
 }
+_MASKS = ("mask", "masks", "attn_mask", "input_mask")  # What else networks call a tokenizer's attention_mask.
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -54,8 +55,10 @@ def keywords_for(net: nn.Module, names: list[str]) -> list[str | None]:
     net = _receiver(net, names)
     kinds = {each.kind for each in _signature(net)}
     named = named_parameters_of(net)
-    # An .npz file's names arrive in lower case.
-    spellings = {each.name.lower(): each.name for each in named} | {each.name: each.name for each in named}
+    masks = [each.name for each in named if each.name in _MASKS and each.name not in names]
+    spellings = {"attention_mask": masks[0]} if masks else {}
+    spellings |= {each.name.lower(): each.name for each in named}  # An .npz file's names arrive in lower case.
+    spellings |= {each.name: each.name for each in named}
     keywords = [spellings.get(name) for name in names]
     if all(keywords):
         return keywords

@@ -38,6 +38,7 @@ def test_a_tokenizers_dict_arrives_as_python_would_pass_it(signature, wrap):
     ("signature", "names", "expected"),
     [
         ("ids, attention_mask", "attention_mask input_ids", {"ids": "input_ids", "attention_mask": "attention_mask"}),
+        ("ids, mask, types", TOKENS, {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}),
         ("X_num, X_cat", "x_cat x_num", {"X_num": "x_num", "X_cat": "x_cat"}),
         ("a, bias=None, **kwargs", "a scale", {"a": "a", "scale": "scale"}),
         ("ids, attention_mask=None, **kwargs", "ids mask", {"ids": "ids", "attention_mask": "mask"}),
