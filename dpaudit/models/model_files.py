@@ -19,7 +19,7 @@ from dpaudit import notices
 from dpaudit.errors import InputError, brief, listing
 from dpaudit.files import MAX_UNPACKED_BYTES
 from dpaudit.models.factory import call_factory, is_factory, users_code
-from dpaudit.models.other_formats import other_format
+from dpaudit.models.other_formats import TORCH_MAGIC, other_format
 from dpaudit.models.stand_ins import PLAIN_VALUES, StandIn, could_be_an_attack, load_with_stand_ins
 
 _WEIGHT_KEYS = ("module_state_dict", "state_dict", "model_state_dict", "model", "net", "weights")
@@ -73,7 +73,7 @@ def open_model_file(path: str, trust: bool) -> ModelFile:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
                     return ModelFile(None, {name: file.get_tensor(name) for name in names}, file.metadata() or {})
-            if not head.startswith((b"PK", b"\x80")):
+            if not (head.startswith(b"PK") or TORCH_MAGIC in head):
                 raise ValueError("it is neither a PyTorch nor a safetensors file")
             return _interpret(_load_torch(path, head.startswith(b"PK"), trust), path)
     except InputError:
@@ -107,13 +107,12 @@ def _load_torch(path: str, is_zip: bool, trust: bool) -> Any:
         try:
             with torch.serialization.safe_globals(PLAIN_VALUES):
                 return torch.load(stream, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
+        except pickle.UnpicklingError:
             if is_zip and (checkpoint := _with_stand_ins(path)):
                 return checkpoint
-            # An archive has passed its checksums, so it is sound, whatever the safe reader makes of it.
-            if not (is_zip or trust or "GLOBAL" in str(error)):
-                raise ValueError("its contents cannot be unpickled safely") from None
-            _require_trust(trust, path, "pickled Python objects")
+            _require_trust(
+                trust, path, "pickled Python objects" if is_zip else "a pickle in torch's format from before 1.6"
+            )
         stream.seek(0)
         try:
             with users_code(str(pathlib.Path(path).resolve().parent)):

@@ -26,7 +26,7 @@ _MEMBERS = {
 }
 # By the first of these modules that a pickle names.
 _LIBRARIES = {b"sklearn": "scikit-learn", b"xgboost": "XGBoost", b"lightgbm": "LightGBM", b"catboost": "CatBoost"}
-_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # Begins what torch.save wrote before it wrote archives.
+TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # Begins what torch.save wrote before it wrote archives.
 
 
 def other_format(path: str) -> str | None:
@@ -39,7 +39,7 @@ def other_format(path: str) -> str | None:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
         return next((kind for member, kind in _MEMBERS.items() if any(re.fullmatch(member, n) for n in names)), None)
-    if re.match(rb"\x80[\x02-\x05]", head) and _TORCH_MAGIC not in head[:32]:
+    if re.match(rb"\x80[\x02-\x05]", head) and TORCH_MAGIC not in head[:32]:
         return _pickled(path, head)
     return next((kind for start, kind in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
 

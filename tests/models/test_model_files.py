@@ -68,9 +68,11 @@ def test_a_newer_pickle_protocol_is_no_damage():
     torch.testing.assert_close(dict(open_model_file("m.pt", trust=True).weights), WEIGHTS)
 
 
-def test_the_format_from_before_archives_opens():
-    torch.save({"model": WEIGHTS, "best": np.int16(3)}, "m.pt", _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(dict(open_model_file("m.pt", trust=False).weights), WEIGHTS)
+def test_the_format_from_before_archives_is_no_damage():
+    torch.save({"model": WEIGHTS, "mode": Mode.FAST}, "m.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match="--trust"):
+        open_model_file("m.pt", trust=False)
+    torch.testing.assert_close(dict(open_model_file("m.pt", trust=True).weights), WEIGHTS)
 
 
 def archive(path, *names):
