@@ -889,6 +889,7 @@ def predict(
     arch: _Text | None = None,
     backbone: _Text | None = None,
     trust: bool | None = None,
+    allow_unusual: _Text | Sequence[_Text] | None = None,
     seed: int | None = None,
     device: _Text | None = None,
     json: bool | None = None,
@@ -1167,6 +1168,7 @@ def canary(
     *,
     groups: Any = None,
     test: Sequence[Any] | None = None,
+    model: Module | str | PathLike[str] | None = None,
     config: str | PathLike[str] | None = None,
     canary_kind: Literal["gradient", "input"] | None = None,
     canaries: int | None = None,
@@ -1256,7 +1258,9 @@ def canary(
     report: _Text | Sequence[_Text] | None = None,
     quiet: bool | None = None,
 ) -> CanaryResult:
-    """A lower bound on the ε of a training recipe, from one run on the training rows `x` and `y`."""
+    """A lower bound on the ε of a training recipe, from one run on the training rows `x` and `y`.
+
+    `model=` is a module of your own to train a copy of."""
 
 def exposure(
     x: Any = None,
@@ -1340,6 +1344,7 @@ def budget(
     inputs: int | None = None,
     output_count: int | None = None,
     langevin_noise: _Number | None = None,
+    records: int | None = None,
     data: _Text | None = None,
     test_data: _Text | None = None,
     drop: _Text | Sequence[_Text] | None = None,

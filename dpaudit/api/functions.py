@@ -33,6 +33,8 @@ def python_keywords(command: Command) -> list[str]:
         return ["config"]
     other_rows = {"training": ["test"], "test": ["train"], "either": ["train", "test"]}[command.rows]
     own = ["accountant", "transformer"] if command.takes_model else []
+    if command.takes_module_by_name:
+        own.append("model")
     if "twin" in command.options or "references" in command.options:
         own.append("trainer")
     return ["groups", *other_rows, *own, "config"]

@@ -44,6 +44,7 @@ class Command:
     rows: Literal["training", "test", "either", "unlabelled"] | None = None
     needs_test_rows: bool = True
     takes_module: bool = False  # Although it has no MODEL argument.
+    takes_module_by_name: bool = False  # As `model=`, since its Python function begins with the rows.
     python_help: str
 
     @property

@@ -142,7 +142,7 @@ class Classifier(nn.Module):
         """Take the text encoder from here, if it has moved. It must still be the same one."""
         for step in self.steps:
             if name and isinstance(step, TextAndColumns):
-                step.encoder = step.encoder.replace(name=name)
+                step.encoder = step.encoder.moved_to(name)
                 self.spec = self.spec.replace(text_encoder=step.encoder)
 
     def _device(self) -> torch.device:

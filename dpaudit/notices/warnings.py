@@ -150,6 +150,7 @@ WARNINGS = {
     "attack-holds-columns": "The attack leaves {what} as they are, and moves only the other numbers.",
     "preprocessing-unused": "--mean, --std and --outputs were not used: a dpaudit model holds its own preprocessing.",
     "options-unused": "{flags:and} had no effect, since the model is already trained.",
+    "budget-keys-unused": "budget {kind} has no use for the config's {keys:and}, so its answer does not reflect them.",
     "epsilon-corrected": "{file} states ε = {stored:.3g}, which is too low. The ε shown was computed afresh.",
     # Training.
     "batch-capped": "The batch size was capped at the {units:,} training {unit}.",

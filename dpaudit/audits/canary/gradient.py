@@ -89,7 +89,7 @@ def gradient_canary_scores(plan: FitSpec, included: np.ndarray) -> np.ndarray:
     if noise is None:
         raise InputError("Gradient canaries need a private recipe. With --no-privacy, pass --canary-kind input.")
     recipe = plan.recipe.replace(balance=False)  # It comes after the last step, where these canaries see nothing.
-    mechanism = _WithGradientCanaries(recipe, len(plan.rows), noise, len(included) // 2, included=included)
+    mechanism = _WithGradientCanaries(recipe, plan.mechanism.units, noise, len(included) // 2, included=included)
     rate, scores = mechanism.sample_rate, np.zeros(len(included))
 
     def watch(loop: Loop) -> None:
@@ -99,5 +99,6 @@ def gradient_canary_scores(plan: FitSpec, included: np.ndarray) -> np.ndarray:
         if_sampled = np.log(rate) + (2 * seen - 1) / (2 * noise.multiplier**2)
         scores[:] += if_sampled if rate == 1 else np.logaddexp(np.log1p(-rate), if_sampled)
 
-    fit(replace(plan, mechanism=mechanism), "Training with canaries", watch=watch)
+    # Without their entries, nothing is calibrated after the last step either.
+    fit(replace(plan, mechanism=mechanism, preprocessing=()), "Training with canaries", watch=watch)
     return scores

@@ -98,6 +98,6 @@ def _input_canary_scores(plan: FitSpec, dataset: Dataset, included: np.ndarray, 
     canaries = test.take(rng.permutation(len(test))[:count])
     canaries = canaries.relabelled((canaries.y + rng.integers(1, classes, count)) % classes)
     rows = Rows(np.concatenate([train.x, canaries.x[included]]), np.concatenate([train.y, canaries.y[included]]))
-    mechanism = WithCanaries(plan.recipe, len(train), plan.mechanism.noise, expected_canaries=count // 2)
+    mechanism = WithCanaries(plan.recipe, plan.mechanism.units, plan.mechanism.noise, expected_canaries=count // 2)
     fit(replace(plan, rows=rows, mechanism=mechanism), "Training with canaries")
     return predict(plan.model, canaries, find_device(plan.compute.device)).confidence

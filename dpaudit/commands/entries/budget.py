@@ -61,6 +61,7 @@ COMMAND = Command(
     options=options(
         *("sigma", "epsilon", "delta", "clip", "epochs", "steps", "batch_size", "lr", "momentum", "width"),
         config.BudgetOptions,
+        "records",
         *DATA,
         *GATED,
     ),
