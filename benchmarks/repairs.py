@@ -106,7 +106,11 @@ def text(data, arguments):
 
 
 def remedy(data, arguments):
-    options = data | {"thin": long_tail(0, 50), "epsilon": 2, "seed": 0}
+    for seed in range(3):
+        remedy_once(data | {"thin": long_tail(seed, 50), "epsilon": 2, "seed": seed}, arguments)
+
+
+def remedy_once(options, arguments):
     start = time.process_time()
     dpaudit.train(**options)
     one_run = time.process_time() - start
@@ -123,9 +127,13 @@ def remedy(data, arguments):
         start = time.process_time()
         result = dpaudit.remedy(**options, report=arguments.report)
     seconds = time.process_time() - start - sum(on_features)
+    Inputs._features = compute
     print(*result.candidates, sep="\n")
     print(f"{result.chosen}: worst class {result.before.worst.accuracy:.1%} to {result.after.worst.accuracy:.1%}")
-    print(f"{seconds / one_run:.1f} times one run of {one_run:.0f} s, and {sum(on_features):.0f} s on fixed features")
+    print(
+        f"{seconds / one_run:.1f} times one run of {one_run:.0f} s, and {sum(on_features):.0f} s on fixed features",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

@@ -174,7 +174,14 @@ def array_part(
         raise InputError(f"In {name}, y has {len(labels.names):,} distinct values, so it does not hold classes.")
     table = Table(name, {str(title): column for title, column in columns.items()}, np.arange(len(x)), ".")
     groups = read_groups(table, spec.replace(group=list(groups)))
-    return Part(x, labels, groups, is_whole_numbered=is_whole, written_labels=written)
+    return Part(
+        x,
+        labels,
+        groups,
+        is_whole_numbered=is_whole,
+        written_labels=written,
+        has_boolean_labels=y.dtype == bool and y.size == len(x),
+    )
 
 
 def class_indices(y: np.ndarray) -> np.ndarray:

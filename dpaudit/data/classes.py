@@ -11,7 +11,6 @@ from dpaudit.data.dataset import Part, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.names import name_key, sort_names, trimmed, value_key
 from dpaudit.data.spec import DataSpec
-from dpaudit.data.spellings import typed_key
 from dpaudit.data.survey import Survey
 from dpaudit.data.table_source import declared_classes
 from dpaudit.errors import InputError, listing
@@ -31,6 +30,8 @@ def classes_of(
     if declared := declared_classes(spec):
         return declared, []
     keep_case = spec.keep_case or not kind_of(source).has_columns
+    if survey and train.has_boolean_labels:
+        return ["False", "True"], []
     if survey:
         if source.unclear_label:
             raise InputError(f"{source.unclear_label} List the classes with --classes.")
@@ -59,7 +60,7 @@ def _learnt(train: Part, spec: DataSpec, survey: Survey, keep_case: bool) -> lis
     classes = _one_of_each([*sorted(common, key=lambda name: -common[name]), *spec.thin], keep_case)
     # What is added from here on follows from the noisy answers and the network, and takes no further look.
     expected = survey.expected_classes
-    if expected and set(map(typed_key, classes)) <= set(map(typed_key, expected)):
+    if expected and set(map(name_key, classes)) <= set(map(name_key, expected)):
         return expected
     if len(classes) < 2:
         return sort_names({*classes, *_opposite_of(classes[0])}) if classes else ["0", "1"]

@@ -40,6 +40,7 @@ class Part:
     is_whole_numbered: bool = False  # An array of integers, whose units depend on the other split's too.
     inputs: tuple[NetworkInput, ...] = ()  # If a row packs several arrays.
     written_labels: Column | None = None  # Each row's label as the row spells it, if spellings were merged.
+    has_boolean_labels: bool = False  # By the array's type, so both classes are known without a look.
     keys: np.ndarray | None = None  # What each row's side of a split is drawn from.
 
     def __len__(self) -> int:

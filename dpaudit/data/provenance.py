@@ -48,10 +48,6 @@ class Provenance:
         """The paths that the data was read from."""
         return list(_paths(self.spec).values())
 
-    def is_split_by_position(self, data: DataSpec) -> bool:
-        """Whether `data` is the file that this model split by position, as formats up to 3 did."""
-        return self.spec.by_position and os.path.abspath(data.data) == os.path.abspath(self.spec.data)
-
     def moved(self, old_folder: str, new_folder: Path) -> "Provenance":
         """Follow data that has moved along with the checkpoint."""
         changes = {}
@@ -115,6 +111,12 @@ def reload(provenance: Provenance, layout: Layout, asked: DataSpec, source: Sour
         seen = np.flatnonzero(np.isin(dataset.train.hashes(), provenance.train_hashes))
         dataset = replace(dataset, train=dataset.train.take(seen))
     return _as_other_data(dataset, provenance)
+
+
+def was_split_by_position(provenance: Provenance, layout: Layout, source: Source, spec: DataSpec) -> bool:
+    """Whether `source` is the very data that a model split by position, as formats up to 3 did."""
+    with notices.ignored():
+        return provenance.spec.by_position and _as_trained(source, spec, layout, provenance) is not None
 
 
 def _combined(stored: DataSpec, asked: DataSpec) -> DataSpec:

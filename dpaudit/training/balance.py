@@ -14,7 +14,7 @@ from dpaudit.privacy.looks import Allowance, Look
 
 BALANCE = "class balance"
 _COUNTS_SHARE, _SEARCH_SHARE = 0.015, 0.04  # Of μ².
-_LOOKS = 6
+LOOKS = 6
 _TAUS = np.linspace(0, 4, 801)[:, None]
 # Where τ is expected to be, and how far from there, if the probabilities are honest and if they are not.
 HONEST, CLIPPED = (1.0, 0.25), (1.5, 0.6)
@@ -34,12 +34,7 @@ def count_classes(labels: np.ndarray, weights: np.ndarray, classes: int, allowan
 
 def allow_balance(allowance: Allowance) -> None:
     """Enter the search's looks in the ledger."""
-    allowance.look(BALANCE, _SEARCH_SHARE, times=_LOOKS)
-
-
-def commonness_of(counts: np.ndarray) -> np.ndarray:
-    """What τ multiplies."""
-    return np.log(counts) - np.log(counts).mean()
+    allowance.look(BALANCE, _SEARCH_SHARE, times=LOOKS)
 
 
 def balancing_shift(
@@ -51,7 +46,7 @@ def balancing_shift(
     usual: tuple[float, float],
 ) -> np.ndarray:
     """What to add to each class's logit. Each unit's `weights` sum to 1."""
-    commonness = commonness_of(counts)
+    commonness = np.log(counts) - np.log(counts).mean()
     weights = weights * (counts.min() / counts)[labels]
 
     def leaning_at(tau: float) -> float:
@@ -72,7 +67,7 @@ def _root(
     Plain halving would never recover from one unlucky look, so each look only updates a belief about root and slope.
     """
     log_belief = -0.5 * ((_TAUS - usual[0]) / usual[1]) ** 2 - 0.5 * np.log(slopes)
-    for _ in range(_LOOKS):
+    for _ in range(LOOKS):
         tau = float((special.softmax(log_belief) * _TAUS).sum())
         expected = most * np.tanh(slopes * (_TAUS - tau) / most)
         variance = deviation**2 + (_SLOPE_ERROR * expected) ** 2

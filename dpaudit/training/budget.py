@@ -43,7 +43,7 @@ def survey_for(asked: TrainingSpec, earlier: Ledger, has_columns: bool) -> Surve
     def budget_for(units: int | None) -> Budget:
         if asked.target.sigma is None:
             return budget_of(asked, earlier, units)
-        if units is None:
+        if units is None or MECHANISMS[asked.mechanism].replaces:  # No cost of the steps is known to go by.
             return budget_on_top(asked, DEFAULT_EPSILON, units)
         # The model is not known yet, and with it the usual recipe.
         sample_rate, steps = rough_schedule(asked.recipe, units, has_columns)

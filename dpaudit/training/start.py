@@ -10,6 +10,7 @@ from dpaudit import notices
 from dpaudit.data.assemble import training_dataset
 from dpaudit.data.dataset import Dataset, Layout, Source
 from dpaudit.data.kinds import kind_of
+from dpaudit.data.provenance import was_split_by_position
 from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.models.backbones import fold_batch_norm
@@ -129,7 +130,7 @@ def _from_ours(stored: Stored, source: Source, data: DataSpec, asked: TrainingSp
         raise InputError(f"The --init model is a {spec.arch} with personal heads, which cannot be trained further.")
     if choice.arch not in (None, spec.arch) and not is_factory(choice.arch):
         raise InputError(f"The --init model is a {spec.arch}, which cannot change. Leave out --arch.")
-    if stored.provenance and stored.provenance.is_split_by_position(data):
+    if stored.provenance and was_split_by_position(stored.provenance, spec.layout, source, data):
         data = data.replace(by_position=True)  # Or the model's own training rows would be among the test rows.
     dataset = surveyed_dataset(source, data, asked, stored.stages(), spec.layout)
     layout = dataset.layout

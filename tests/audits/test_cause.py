@@ -10,14 +10,14 @@ from dpaudit.evaluation.partitions import Partition
 
 
 def test_a_weak_feature_comes_out_as_noise(cli, model):
-    result = cli.json(f"explain {model}")
+    result = cli.json(f"explain {model} --seeds 5")
     weak = result["by_cell"][-1]
     assert weak["due_to_noise_ci"][0] > 0.05
     assert weak["due_to_noise"] > 2 * abs(weak["due_to_clipping"])
     for each in (result["overall"], *result["by_class"], *result["by_group"], *result["by_cell"]):
         assert each["privacy_cost"] == pytest.approx(each["due_to_clipping"] + each["due_to_noise"])
     assert weak["share"] == pytest.approx(1 / 9, abs=0.01)
-    assert "Noise causes the cost for class 1" in " ".join(cli.run(f"explain {model}").out.split())
+    assert "Noise causes the cost for class 1" in " ".join(cli.run(f"explain {model} --seeds 5").out.split())
 
 
 def test_a_rare_class_with_negligible_noise_comes_out_as_clipping():

@@ -141,7 +141,7 @@ def test_slips_are_pointed_out(cli, people):
     for words in ("--label was given more than once", "'invoice' alone gives the label", "pass it to --user"):
         assert words in said
     assert "If it is an amount" in " ".join(cli.json(f"{train} --label age --preprocessing data")["warnings"])
-    assert cli.json("train --data people.csv --sigma 1 --seed 0 --label paid")["warnings"] == []
+    assert cli.json("train --data people.csv --sigma 1 --seed 0 --label paid --out new.pt")["warnings"] == []
 
 
 def test_nothing_is_set_twice_in_two_spellings(cli, people):

@@ -180,7 +180,7 @@ class TestHeldOutRows:
         Path("shuffled.csv").write_text("\n".join(",".join(row) for row in [people[0], *people[:0:-1]]))
         result = cli.json("disparity model.pt --data shuffled.csv")
         self.same(result, trained)
-        assert f"{400 - trained['overall']['n']} of 400 rows were left out" in result["warnings"][0]
+        assert f"{400 - trained['n']} of 400 rows were left out" in result["warnings"][0]
 
     def test_changed_data_is_an_error(self, cli, trained, people):
         Path("people.csv").write_text("\n".join(",".join(row) for row in people[:-1]))

@@ -18,7 +18,9 @@ def calls_of(name):
 def test_every_notice_is_used_and_is_given_the_fields_that_its_wording_needs():
     for name, wording in (("warn", WARNINGS), ("caveat", CAVEATS)):
         needed = {
-            (code, frozenset(part[1] for part in Formatter().parse(text)) - {None}) for code, text in wording.items()
+            (code, frozenset(part[1] for part in Formatter().parse(text)) - {None})
+            for code, text in wording.items()
+            if code != "chosen-on-private-data"  # Stored files bear it, and policies forbid it.
         }
         assert set(calls_of(name)) == needed
 

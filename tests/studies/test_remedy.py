@@ -42,9 +42,12 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
     assert "seed" not in yaml.safe_load(Path(result["config"]).read_text())
     again = cli.json(f"train --config {result['config']} --seed 0 --out again.pt")
     searched = {each["name"] for each in privacy["ledger"]} - {each["name"] for each in again["privacy"]["ledger"]}
-    assert searched == {"search: scores", "search: gradients, the recipe as it is"} | {
-        name for name in searched if "feature" in name
-    }
+    assert searched == {
+        "search: scores",
+        "search: class balance",
+        "search: gradients, class weights",
+        "search: gradients, the recipe as it is",
+    } | {name for name in searched if "feature" in name}
     assert again["recipe"]["balance"] and again["privacy"]["noise_multiplier"] < privacy["noise_multiplier"]
     save("d.npz", [2800, 250], flip_test=True)
     cli.json(f"train --data d.npz {RECIPE} --out m.pt")

@@ -146,7 +146,7 @@ def test_a_wide_declared_range_does_no_harm_and_declared_categories_cost_nothing
 
 def test_a_small_table_names_what_it_could_not_afford(cli):
     write_table(150)
-    assert "too few rows to learn 'amount'" in " ".join(cli.json(f"{TRAIN} --seed 0 --steps 2 --drop who")["warnings"])
+    assert "too few rows to learn 'job'" in " ".join(cli.json(f"{TRAIN} --seed 0 --steps 2 --drop who")["warnings"])
 
 
 def test_sparse_identifiers_and_dates_are_no_categories(cli):

@@ -1,5 +1,6 @@
 """The files of a run: what each holds, when it is written, and that none is lost or read while damaged."""
 
+import json
 import os
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_another_models_private_file_is_not_used(cli, people):
 @pytest.mark.parametrize("command", [TRAIN, "audit --data people.csv --label paid --steps 5 --skip twin,attack,fnr"])
 def test_only_a_gate_that_passes_lets_a_release_out(cli, people, command):
     failed = cli.json(f"{command} --seed 0 --out m.pt --max-epsilon 1 --release r.safetensors", code=1)
-    assert failed.get("training", failed)["release"] is None
+    assert "r.safetensors" not in json.dumps(failed | {"warnings": [], "notices": []})
     cli.json("export m.pt --out r.safetensors --max-epsilon 1", code=1)
     assert Path("m.pt").exists() and not Path("r.safetensors").exists()
     cli.json(f"{command} --seed 0 --max-epsilon 3 --release r.safetensors")

@@ -111,7 +111,7 @@ def test_a_version_1_file_that_understates_its_stages_is_corrected(cli):
     header["privacy"] |= {"epsilon": own["epsilon"], "history": [[4, 0.1, 20]], "ledger": None}
     header["earlier"][0] |= {"history": [[0.6, 0.1, 20]], "caveats": []}
     torch.save(content | {"dpaudit": json.dumps(header | {"format_version": 1})}, "b.pt")
-    result = cli.json("disparity b.pt")
+    result = cli.json("card b.pt")
     assert result["privacy"]["epsilon"] == pytest.approx(true["epsilon"])
     assert "too low" in " ".join(result["warnings"])
 

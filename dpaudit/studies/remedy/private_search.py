@@ -27,7 +27,7 @@ from dpaudit.studies.remedy.search import Attempt, Choice
 from dpaudit.studies.remedy.spec import RemedySpec
 from dpaudit.studies.remedy.trials import short_steps, usual_plan
 from dpaudit.training.adversarial import Adversary
-from dpaudit.training.balance import CLIPPED, HONEST, commonness_of, count_classes
+from dpaudit.training.balance import CLIPPED, LOOKS, balancing_shift, count_classes
 from dpaudit.training.building import new_model
 from dpaudit.training.centring import wanted_centring
 from dpaudit.training.devices import find_device
@@ -39,7 +39,8 @@ from dpaudit.training.spec import TrainingSpec
 from dpaudit.training.stages import Inheritance
 from dpaudit.training.start import Start
 
-_RUN_SHARE, _SCORES_SHARE = 0.04, 0.06  # Of μ²: for each short run, and for all scores together.
+# Of μ²: for each short run, for each balancing of one, and for all scores together.
+_RUN_SHARE, _BALANCE_SHARE, _SCORES_SHARE = 0.04, 0.02, 0.05
 _ATTACKED_UNITS, _ATTACK_STEPS = 1500, 10
 _LOPSIDED = 5  # With classes this unequal, nothing helps the rarest much unless it rebalances them.
 _RUN_SPREAD = 0.01  # What two short runs of one recipe differ by, beside the noise on their scores.
@@ -139,15 +140,17 @@ class PrivateSearch:
                 plan, epsilon = self._short_run(asked, remedy)
         except InputError as error:
             return _Tried(remedy, error=str(error))
-        plan.model.set_shift(self._shift(plan, asked, remedy))
+        plan.model.set_shift(None)
+        if asked.recipe.balance:
+            self._balance(plan)
         score = slices.score(~predict(plan.model, self.rows, self.device).correct, look)
         return _Tried(remedy, self._under_attack(plan.model, score, look) if self.attack else score, epsilon)
 
     def _short_run(self, asked: TrainingSpec, remedy: Remedy) -> tuple[FitSpec, float]:
-        """Balance and class weights mostly shift the logits, so they are tried on the run that lacks them."""
+        """Balance mostly shifts the logits after training, so it is tried on the run that lacks it."""
         start = self._start_for(asked)
         centring = wanted_centring(start, asked)
-        plain = asked.with_recipe(balance=False, class_weight=self.spec.training.recipe.class_weight)
+        plain = asked.with_recipe(balance=False)
         key = repr((plain.model, plain.recipe, remedy == TUNED))
         if key not in self.trained:
             budget = self.allowance.budget
@@ -169,10 +172,10 @@ class PrivateSearch:
             self.trained[key] = plan, budget.epsilon
         return self.trained[key]
 
-    def _shift(self, plan: FitSpec, asked: TrainingSpec, remedy: Remedy) -> list[float] | None:
-        tau = (HONEST if plan.calibration == "level" else CLIPPED)[0]
-        strength = 1.0 if asked.recipe.balance else 0.5 if "class_weight" in remedy.options else 0.0
-        return (-strength * tau * commonness_of(self.counts)).tolist() if strength else None
+    def _balance(self, plan: FitSpec) -> None:
+        look = self.allowance.look("search: class balance", _BALANCE_SHARE, times=LOOKS)
+        shift = balancing_shift(plan.inputs().logits(), self.rows.y, self.weights, self.counts, look, CLIPPED)
+        plan.model.set_shift(shift.tolist())
 
     def _under_attack(self, model: Classifier, score: Score, look: Look) -> Score:
         """The share of a sample that survives. Each row's own key says whether it is in the sample."""
@@ -193,7 +196,7 @@ class PrivateSearch:
 def _winner(unchanged: Score, tried: list[_Tried], least_accuracy: float) -> _Tried | None:
     """Of the remedies that beat the recipe and cannot be told from the best, the most accurate.
 
-    Those that balance come first, since the final run tunes its shift and the short one could not.
+    Those that balance come first, since the final run finds its shift with far less noise.
     """
 
     def lead(score: Score, other: Score) -> float:

@@ -41,9 +41,9 @@ class Histogram:
         return np.unique(np.concatenate(points))
 
     def mean_and_spread(self) -> tuple[float, float]:
-        """As if the values were even within each bin. The outer 3% on each side, where false bins lie, is left out."""
+        """As if the values were even within each bin. The outer 5% on each side, where false bins lie, is left out."""
         middles, widths = (self.lows + self.highs) / 2, self.highs - self.lows
-        weights = np.diff((np.cumsum([0, *self.counts]) / self.counts.sum()).clip(0.03, 0.97))
+        weights = np.diff((np.cumsum([0, *self.counts]) / self.counts.sum()).clip(0.05, 0.95))
         mean = np.average(middles, weights=weights)
         variance = np.average((middles - mean) ** 2 + widths**2 / 12, weights=weights)
         return float(mean), float(np.sqrt(variance))

@@ -11,7 +11,8 @@ TRAIN = "train --data people.csv --label paid --hidden-state"
 
 def test_the_recorded_epsilon_is_the_calculators_and_every_audit_works(cli, people):
     trained = cli.json(
-        f"{TRAIN} --sigma 10 --epochs 100 --batch-size 40 --lr 0.5 --weight-decay 0.02 --save-every 0 --seed 0"
+        f"{TRAIN} --sigma 10 --epochs 100 --batch-size 40 --lr 0.5 --weight-decay 0.02 --save-every 0 --seed 0 "
+        "--records 320 --preprocessing data"
     )
     options = "--sigma 10 --epochs 100 --batch-size 40 --lr 0.5 --records 320 --convexity 0.02 --smoothness 1.02"
     calculated = cli.json(f"budget hidden-state {options}")
