@@ -32,8 +32,8 @@ def write_releases(releases: Sequence[Release], result: Result) -> Result:
 
 
 def _without_release(result: Result) -> Result:
-    if training := getattr(result, "training", None):  # An audit's.
-        return result.replace(training=training.replace(release=None))
+    if training := getattr(result, "train", None):  # An audit's.
+        return result.replace(train=training.replace(release=None))
     return result.replace(release=None)
 
 
