@@ -75,4 +75,5 @@ if __name__ == "__main__":
         rank(half, arguments, costs)
     follow_advice("Synthetic", {"sigma": 8, "steps": 140, "batch_size": 128}, synthetic_with)
     mnist = {"data": arguments.mnist, "arch": "linear", "sigma": 8, "steps": 600, "lr": 0.05, "thin": {"0": 0.05}}
+    mnist["centring"] = "never"
     follow_advice("MNIST with 5% of the 0s", mnist, lambda rows: {"thin": {"0": min(1, rows / 5923)}})

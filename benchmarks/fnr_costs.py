@@ -53,6 +53,7 @@ def parse_arguments():
 def load(setting, arguments):
     data, order, arch, sigma = setting
     flags = {"data": getattr(arguments, data), "arch": arch, "sigma": sigma, "batch_size": 256, "steps": 800}
+    flags["preprocessing"] = "data"  # Plain DP-SGD, whose costs are large enough to rank.
     if data == "adult":
         flags |= {"label": "Salary", "group": ["sex", "race", "relationship"]}
     settings = build_settings(flags)

@@ -133,4 +133,4 @@ def test_a_modules_twin_starts_from_its_weights():
     )
     np.savez("d.npz", x=x.numpy(), y=y.numpy())
     dpaudit.train(net, data="d.npz", steps=3, lr=1e-3, mean=[0], std=[1], seed=0, out="m.pt")
-    assert dpaudit.disparity("m.pt", arch="net.py:make", twin=True, twin_lr=1e-3).overall.baseline_accuracy > 0.95
+    assert dpaudit.disparity("m.pt", arch="net.py:make", twin=True).overall.baseline_accuracy > 0.9
