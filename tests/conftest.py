@@ -3,9 +3,11 @@
 import functools
 import json
 import os
+import random
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -65,6 +67,15 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("DPAUDIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("DPAUDIT_DEBUG", "1")
     monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.fixture(autouse=True)
+def repeatable_noise(monkeypatch):
+    """Runs without --seed still differ from each other, but a test gets the same ones every time."""
+    stream = random.Random(0)
+    source = SimpleNamespace(token_bytes=stream.randbytes, randbits=stream.getrandbits)
+    for module in ("dpaudit.privacy.randomness", "dpaudit.training.resume"):
+        monkeypatch.setattr(f"{module}.secrets", source)
 
 
 @pytest.fixture

@@ -147,23 +147,28 @@ def _undeclared_features(
     weights, features = _one_row_of_each_unit(part), {}
     for name in sorted(types):
         if name not in tried:
-            feature = _numeric(part, name, is_exact=survey is None)
+            features[name] = _numeric(part, name, is_exact=survey is None)
+            continue
+        column = _folded(table.columns[name], name, keep_case)
+        feature = Feature(name=name, categories=_categories_in(column), buckets=_BUCKETS, hashes_unpadded=True)
+        if survey and look:
+            feature = feature.replace(named=_common_categories(column, weights, look))
+            # Where the threshold is high, an ordinary column may have no common value either.
+            is_doubted = types[name] != "category" or slips.names_identifier(name)
+            is_useless = not feature.named and (is_doubted or look.threshold < survey.units / 50)
         else:
-            column = _folded(table.columns[name], name, keep_case)
-            feature = Feature(name=name, categories=_categories_in(column), buckets=_BUCKETS, hashes_unpadded=True)
-            if survey and look:
-                counts = dict(zip(column.names, np.bincount(column.codes, weights, len(column.names)), strict=True))
-                feature = feature.replace(named=sort_names(set(look.common(counts | {MISSING: 0}))))
-                # Where the threshold is high, an ordinary column may have no common value either.
-                is_doubted = types[name] != "category" or slips.names_identifier(name)
-                is_useless = not feature.named and (is_doubted or look.threshold < survey.units / 50)
-            else:
-                is_useless = slips.looks_unique(column)
-            feature = feature if name in forced or not is_useless else _instead_of_category(part, name, types, survey)
+            is_useless = slips.looks_unique(column)
+        if is_useless and name not in forced:
+            features[name] = _instead_of_category(part, name, types, survey)
+        else:
             _check_categories(feature, column, name in forced, is_exact=survey is None)
-        if feature:
             features[name] = feature
-    return features
+    return {name: feature for name, feature in features.items() if feature}
+
+
+def _common_categories(column: Column, weights: np.ndarray, look: Look) -> list[str]:
+    counts = dict(zip(column.names, np.bincount(column.codes, weights, len(column.names)), strict=True))
+    return sort_names(set(look.common(counts | {MISSING: 0})))
 
 
 def _one_row_of_each_unit(part: Part) -> np.ndarray:
@@ -202,9 +207,8 @@ def _instead_of_category(part: Part, name: str, types: dict[str, Type], survey: 
     return None
 
 
-def _check_categories(feature: Feature | None, column: Column, is_forced: bool, is_exact: bool) -> None:
-    if feature is None or feature.categories is None:
-        return
+def _check_categories(feature: Feature, column: Column, is_forced: bool, is_exact: bool) -> None:
+    assert feature.categories is not None
     if is_exact and len(feature.categories) > MAX_CATEGORIES:
         raise InputError(
             f"Column {feature.name!r} has {len(feature.categories):,} categories; the limit is {MAX_CATEGORIES:,}. "
