@@ -66,7 +66,7 @@ def _root(
 
     Plain halving would never recover from one unlucky look, so each look only updates a belief about root and slope.
     """
-    log_belief = -0.5 * ((_TAUS - usual[0]) / usual[1]) ** 2 - 0.5 * np.log(slopes)
+    log_belief = -0.5 * ((_TAUS - usual[0]) / usual[1]) ** 2 - 0.5 * np.log(_ROWS_PER_LOGIT)
     for _ in range(LOOKS):
         tau = float((special.softmax(log_belief) * _TAUS).sum())
         expected = most * np.tanh(slopes * (_TAUS - tau) / most)

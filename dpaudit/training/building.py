@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dpaudit import notices
-from dpaudit.data.dataset import Dataset, Layout
+from dpaudit.data.dataset import Dataset, Layout, Rows, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.errors import InputError
 from dpaudit.models.architectures import ARCHITECTURES
@@ -49,6 +49,28 @@ def new_model(dataset: Dataset, asked: TrainingSpec, net: nn.Module | None = Non
         net = _in_float32(call_factory(arch) if net is None else plain_copy(net))
         spec = _as_stored(net, dataset, asked, arch) or _described(dataset, asked, arch)
         return _initialised(_wrapped(net, spec, dataset, choice))
+
+
+def numbered_classes(source: Source, asked: TrainingSpec, net: nn.Module | None) -> list[str]:
+    """A number for each class that the user's own network scores, found without a look at any row.
+
+    The list is empty where the network's input is itself yet to be learnt, as a table's is.
+    """
+    arch = "custom" if net is not None else asked.model.arch or ""
+    if not (net is not None or is_factory(arch)) or kind_of(source).has_columns or source.image_files:
+        return []
+    x = source.main.array[:0]
+    layout = Layout(kind=source.kind, shape=x.shape[1:], classes=["0", "1"])
+    layout = layout.with_known(inputs=list(source.main.inputs) or None, held=list(source.held) or None)
+    rows = Rows(x, np.zeros(0, int))
+    empty = Dataset("", layout, rows, rows)
+    try:
+        with notices.ignored(), torch_seeded(0):
+            net = _in_float32(call_factory(arch) if net is None else plain_copy(net))
+            spec = _as_stored(net, empty, asked, arch) or _described(empty, asked, arch)
+            return [str(index) for index in range(_probed(net, spec, empty, asked.model)[1])]
+    except InputError:  # Building the model will say what is wrong.
+        return []
 
 
 def _as_stored(net: nn.Module, dataset: Dataset, asked: TrainingSpec, arch: str) -> ModelSpec | None:
@@ -138,11 +160,15 @@ def _in_float32(net: nn.Module) -> nn.Module:
     return net
 
 
-def _wrapped(net: nn.Module, spec: ModelSpec, dataset: Dataset, choice: ModelChoice) -> Classifier:
+def _probed(net: nn.Module, spec: ModelSpec, dataset: Dataset, choice: ModelChoice) -> tuple[Classifier, int]:
     # A layer that sets itself from its first batch must see no real one.
     stand_ins = kind_of(dataset.layout).stand_ins(dataset.layout, dataset.train.x, count=8)
     stand_ins.reshape(len(stand_ins), -1)[:, spec.layout.held or []] = 1
-    model, scored = wrap_network(net, spec, stand_ins, choice.outputs, choice.logits, channels_last=False)
+    return wrap_network(net, spec, stand_ins, choice.outputs, choice.logits, channels_last=False)
+
+
+def _wrapped(net: nn.Module, spec: ModelSpec, dataset: Dataset, choice: ModelChoice) -> Classifier:
+    model, scored = _probed(net, spec, dataset, choice)
     classes = len(dataset.layout.classes)
     if scored != classes:
         raise InputError(f"The model scores {scored} classes, but the data has {classes}. Check --arch.")

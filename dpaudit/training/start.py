@@ -15,13 +15,13 @@ from dpaudit.data.spec import DataSpec
 from dpaudit.errors import InputError
 from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, build_classifier
-from dpaudit.models.factory import call_factory, is_factory
+from dpaudit.models.factory import is_factory
 from dpaudit.models.model_files import ModelFile, open_model_file
 from dpaudit.privacy.foreign import foreign_privacy, history_behind, read_history, refuse_accountant
 from dpaudit.privacy.history import History
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training.budget import survey_for
-from dpaudit.training.building import new_model
+from dpaudit.training.building import new_model, numbered_classes
 from dpaudit.training.checkpoint import Stored, is_ours, restore
 from dpaudit.training.devices import torch_seeded
 from dpaudit.training.mechanisms import MECHANISMS
@@ -82,19 +82,8 @@ def surveyed_dataset(
     MECHANISMS[asked.mechanism].check(asked)
     survey = survey_for(asked, spent_by_stages(stages, asked.other_people), kind_of(source).has_columns)
     if survey:
-        survey.expected_classes = (
-            layout.classes if layout else list(map(str, range(_outputs_of(net, asked.model.arch))))
-        )
+        survey.expected_classes = layout.classes if layout else numbered_classes(source, asked, net)
     return training_dataset(source, data, layout, survey)
-
-
-def _outputs_of(net: nn.Module | None, arch: str | None) -> int:
-    """The number of classes that the user's network seems to score. If that is wrong, probing it will say so."""
-    if net is None and arch and is_factory(arch):
-        with torch_seeded(0):
-            net = call_factory(arch)
-    layers = [each for each in (net.modules() if net is not None else ()) if isinstance(each, nn.Linear)]
-    return max(2, layers[-1].out_features) if layers else 0
 
 
 def _inherited(stages: Sequence[Stage], dataset: Dataset, asked: TrainingSpec) -> Inheritance:

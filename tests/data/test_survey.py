@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from torch import nn
 
 import dpaudit
 from dpaudit.data.survey import Survey
@@ -197,3 +198,16 @@ def test_a_baseline_may_have_other_columns_and_categories():
     plain = train(no_privacy=True, lr=0.1, steps=30, out="plain.pt")
     assert [each.name for each in plain.model.spec.layout.features] == ["dose", "ward"]
     assert dpaudit.disparity("m.pt", baseline="plain.pt").overall.baseline_accuracy == plain.overall.accuracy
+
+
+def test_a_network_of_ones_own_declares_its_numbered_classes():
+    class HeadFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = nn.Linear(9, 5), nn.Linear(3, 9)
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    result = dpaudit.train(HeadFirst(), np.random.default_rng(0).random((60, 3)), np.arange(60) % 5, steps=2, seed=0)
+    assert result.model.spec.layout.classes == list("01234")

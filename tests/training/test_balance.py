@@ -130,3 +130,8 @@ def test_class_weights_apply_before_the_clip():
 def test_bad_options_name_their_cause(cli):
     assert "not a class" in cli.error("train --data digits --sigma 1 --class-weight cat=2")
     assert "--balance" in cli.error("train --data digits --hidden-state --balance")
+
+
+def test_classes_of_one_size_get_no_shift():
+    logits, labels = np.random.default_rng(0).normal(size=(40, 2)), np.arange(40) % 2
+    assert not balancing_shift(logits, labels, np.ones(40), np.full(2, 20.0), Look(), CLIPPED).any()

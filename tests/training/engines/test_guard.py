@@ -38,7 +38,7 @@ class Late(nn.Module):
 
 def test_max_norm_is_refused_before_it_has_changed_a_weight():
     with pytest.raises(dpaudit.InputError, match=r"writes to 'table\.weight'"):
-        dpaudit.train(Renormed(), X, Y, sigma=1, steps=2)
+        dpaudit.train(Renormed(), X, Y, sigma=1, steps=2, bounds=(0, 1))
 
 
 @pytest.mark.parametrize(
