@@ -78,7 +78,7 @@ def _distribution(history: History, delta: float) -> LossDistribution | None:
 def calibrate(target: float, sample_rate: float, steps: int, delta: float, before: History = ()) -> float:
     """A noise multiplier whose ε, with that of `before`, is at most `target` and within 0.5% of it."""
     if before and (already := spent(before, delta).epsilon) >= target:
-        raise InputError(f"Earlier training has spent ε = {already:.3g} on these rows already. Raise --epsilon.")
+        raise InputError(f"ε = {already:.3g} is spent on these rows already, before the first step. Raise --epsilon.")
     guess = math.hypot(0.7, sample_rate * math.sqrt(steps * math.log(1 / delta)) / target)
     return solve_noise(lambda z: spent((*before, (z, sample_rate, steps)), delta).epsilon, target, guess)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -57,6 +57,10 @@ class Budget:
         before = spent_by(self.spent, self.delta).epsilon if self.spent else 0.0
         taken = gaussian_mu(before, self.delta) if before else 0.0
         return math.sqrt(max(0.0, self.whole_mu**2 - taken**2))
+
+    def after(self, ledger: Ledger) -> "Budget":
+        """The budget once these entries are spent too."""
+        return replace(self, spent=(*self.spent, *ledger))
 
 
 class Allowance:

@@ -18,6 +18,7 @@ LEVEL, CONFIDENCE = "level of the probabilities", "confidence of the probabiliti
 _NEWTON_STEPS = 3
 _AIMED_ERROR, _USELESS_ERROR = 0.025, 0.1  # In the rarest class's level.
 _LEAST_SHARE, _USUAL_SHARE, _MOST_SHARE, _CONFIDENCE_SHARE = 0.01, 0.04, 0.25, 0.04  # Of μ².
+_KEPT_FOR_STEPS = 0.5
 _MANY_CLASSES = 5
 _PRIOR_SPREAD, _LONGEST_STEP = 0.7, 1.5  # In logits.
 _STEP_ERROR = 0.25  # What a Newton step misses, as a share of its length.
@@ -27,11 +28,15 @@ _FACTORS = np.geomspace(0.05, 3, 60)[:, None, None]
 _OFFSETS = np.linspace(-3, 3, 61)[None, :, None]
 
 
-def allow_calibration(allowance: Allowance, class_counts: np.ndarray, needs_confidence: bool) -> None:
-    """Enter the looks in the ledger. A rare class needs a closer look, if one can be afforded at all."""
+def allow_calibration(allowance: Allowance, class_counts: np.ndarray, needs_confidence: bool, left: float) -> None:
+    """Enter the looks in the ledger. A rare class needs a closer look, if one can be afforded at all.
+
+    `left` is the share of μ² that the other looks have left.
+    """
     rarest = float(class_counts.min())
     is_in_reach = _USELESS_ERROR * rarest * allowance.budget.mu * math.sqrt(_MOST_SHARE) > 1
-    most = _MOST_SHARE if is_in_reach and len(class_counts) <= _MANY_CLASSES else _USUAL_SHARE
+    is_worth_more = is_in_reach and len(class_counts) <= _MANY_CLASSES
+    most = max(_USUAL_SHARE, min(_MOST_SHARE, left - _KEPT_FOR_STEPS)) if is_worth_more else _USUAL_SHARE
     if needs_confidence:
         allowance.look(CONFIDENCE, _CONFIDENCE_SHARE)
     allowance.look(LEVEL, allowance.share_for(_AIMED_ERROR * rarest, 1, _LEAST_SHARE, most), times=_NEWTON_STEPS)

@@ -292,7 +292,8 @@ def prepared(spec: FitSpec, budget: Budget, seed: int | None, tasks: Tasks) -> F
         spec = replace(spec, class_counts=count_classes(rows.y, unit_weights(rows), classes, allowance))
     if tasks.calibration:
         assert spec.class_counts is not None
-        allow_calibration(allowance, spec.class_counts, needs_confidence=tasks.calibration != "level")
+        left = (budget.after((*spec.preprocessing, *allowance.ledger)).mu / budget.mu) ** 2
+        allow_calibration(allowance, spec.class_counts, tasks.calibration != "level", left)
     if spec.recipe.balance:
         allow_balance(allowance)
     return replace(spec, preprocessing=(*spec.preprocessing, *allowance.ledger))

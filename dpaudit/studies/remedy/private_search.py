@@ -63,7 +63,7 @@ class PrivateSearch:
         start = replace(start, model=copy.deepcopy(start.model))
         self.plan = usual_plan(start, asked)
         self.allowance = Allowance(
-            budget_for(self.plan, asked),
+            budget_for(self.plan, asked).after(start.dataset.ledger),
             keyed(self.plan.keyed_seed(asked.seed), spec.goal, spec.data.group, spec.data.bin, attack),
         )
         if start.model.spec.preprocessing == "pending":
