@@ -17,7 +17,7 @@ from dpaudit.privacy.looks import Allowance, Look
 LEVEL, CONFIDENCE = "level of the probabilities", "confidence of the probabilities"
 _NEWTON_STEPS = 3
 _AIMED_ERROR, _USELESS_ERROR = 0.025, 0.1  # In the rarest class's level.
-_LEAST_SHARE, _USUAL_SHARE, _MOST_SHARE, _CONFIDENCE_SHARE = 0.01, 0.04, 0.25, 0.04  # Of μ².
+_LEAST_SHARE, _USUAL_SHARE, _MOST_SHARE, _CONFIDENCE_SHARE = 0.01, 0.04, 0.3, 0.04  # Of μ².
 _KEPT_FOR_STEPS = 0.5
 _MANY_CLASSES = 5
 _PRIOR_SPREAD, _LONGEST_STEP = 0.7, 1.5  # In logits.
