@@ -187,7 +187,8 @@ def test_a_costs_interval_covers_the_recipe_and_the_model():
 
 
 def test_a_cost_rule_trains_again_and_changes_no_figure():
-    dpaudit.train(data=patients(), **QUICK | {"epsilon": 0.5}, out="model.pt")
+    noisy = {"epsilon": 0.05, "ranges": {"dose": [-4, 4]}}  # So that runs differ by more than the test rows explain.
+    dpaudit.train(data=patients(), **QUICK | noisy, out="model.pt")
     plain, judged = (
         dpaudit.disparity("model.pt", twin=True, policy=policy(rule))
         for rule in ("min_accuracy: 0", "max_privacy_cost: 1")
