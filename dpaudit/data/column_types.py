@@ -1,5 +1,6 @@
 """Deciding what each table column is. Each row votes by its own cell, and a private run sees only noisy totals."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Literal
@@ -79,7 +80,7 @@ def _require_declared_mark(table: Table, numeric: list[str]) -> None:
 def _vote(cell: str, marks: str) -> int:
     for mark in marks:
         if (number := numbers.parse(cell, mark)) is not None:
-            return _NOTHING if np.isnan(number) else _NUMBER
+            return _NOTHING if math.isnan(number) else _NUMBER
     if is_date(cell):
         return _A_DATE
     return _ONE_OFF_TEXT if _ONE_OFF.search(cell[:200]) else _WORD

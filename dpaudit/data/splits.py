@@ -26,6 +26,12 @@ def _hashed(texts: Iterable[str | bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in encoded), "<u8")
 
 
+def _numbered(texts: Iterable[str]) -> np.ndarray:
+    """Equal texts get equal numbers. That is quicker than a hash, and enough to tell a file's equal rows."""
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.uint64)
+
+
 def _mixed(keys: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser: every bit of a key changes half of the result's."""
     keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -61,7 +67,7 @@ def row_keys(part: Part, spec: DataSpec, exact_columns: Iterable[str]) -> np.nda
         for title, column in part.features.columns.items():
             name = header_key(title)
             texts = column.names if spec.keep_case or name in exact else [text.strip().lower() for text in column.names]
-            identity = identity + _hashed(f"{name}\0{text}" for text in texts)[column.codes]
+            identity = _mixed(identity) + _numbered(texts)[column.codes]
             meaning = meaning + _hashed(f"{name}\0{_meaning(text)}" for text in column.names)[column.codes]
     else:
         # Bytes and floats of one value are one record.
