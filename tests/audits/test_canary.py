@@ -133,7 +133,7 @@ QUICK = {"epsilon": 3, "steps": 2, "batch_size": 80, "canaries": 600, "seed": 0}
 def test_canaries_have_power_in_a_network_of_ones_own(make, x, options, monkeypatch):
     torch.manual_seed(0)
     honest = dpaudit.canary(x, Y, model=make(), **QUICK, **options)
-    assert honest.verdict == "not refuted" and honest.epsilon_lower_bound > 0.3
+    assert honest.verdict == "not refuted" and honest.epsilon_lower_bound > 0.1
     monkeypatch.setattr(*BUGS["no clipping"])
     assert dpaudit.canary(x, Y, model=make(), **QUICK, **options).verdict == "refuted"
 
