@@ -12,7 +12,7 @@ from dpaudit.data.table import Table
 from dpaudit.errors import InputError
 
 _PEOPLE = "user|patient|customer|client|subject|person|participant|student|member|account|employee|speaker|author"
-_PERSON = re.compile(
+_IDENTIFIER = re.compile(
     rf"(?i:(^|[\s_.-])(id|uuid|mrn|ssn|email)$|^({_PEOPLE})([\s_.-]?(id|no|nbr|number|key|name))?$)|[a-z]I[Dd]$"
 )
 _ROW_OR_NAME = re.compile(
@@ -24,7 +24,7 @@ _SAMPLE = 5000
 
 def names_identifier(header: str) -> bool:
     """Whether a column's name says that it identifies someone or something."""
-    return bool(_PERSON.search(header) or _ROW_OR_NAME.fullmatch(header))
+    return bool(_IDENTIFIER.search(header) or _ROW_OR_NAME.fullmatch(header))
 
 
 def looks_unique(column: Column) -> bool:

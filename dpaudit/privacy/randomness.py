@@ -51,7 +51,7 @@ def keyed(seed: int | None, *parts: object) -> int | None:
         return None
     digest = hashlib.sha256(str(seed).encode())
     for part in parts:
-        content = np.ascontiguousarray(part).tobytes() if isinstance(part, np.ndarray) else repr(part).encode()
+        content = part.ravel().data if isinstance(part, np.ndarray) else repr(part).encode()  # Rows are not copied.
         digest.update(hashlib.sha256(content).digest())
     return int.from_bytes(digest.digest())
 

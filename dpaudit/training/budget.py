@@ -15,9 +15,13 @@ _LEAST_LEFT = 0.04  # Of μ². With less, a new stage would have over five times
 _LEAST_SURVEYED_EPSILON = 1.0  # Under --sigma. With less, few classes could be named.
 
 
+def _delta(asked: TrainingSpec, units: int | None) -> float:
+    return asked.target.delta or default_delta(units or 1)
+
+
 def budget_of(asked: TrainingSpec, earlier: Ledger, units: int | None) -> Budget:
     """That of the target ε, less what `earlier` stages spent. `units` is None until they are counted."""
-    delta = asked.target.delta or default_delta(units or 1)
+    delta = _delta(asked, units)
     budget = Budget(asked.target.epsilon or DEFAULT_EPSILON, delta, MECHANISMS[asked.mechanism].replaces, earlier)
     if earlier and budget.mu**2 < _LEAST_LEFT * budget.whole_mu**2:
         raise InputError(
@@ -30,9 +34,7 @@ def budget_of(asked: TrainingSpec, earlier: Ledger, units: int | None) -> Budget
 
 def budget_on_top(asked: TrainingSpec, epsilon: float, units: int | None) -> Budget:
     """For a run that names its noise: the looks take their usual shares of `epsilon`, on top of what its steps cost."""
-    return Budget(
-        max(epsilon, 1e-6), asked.target.delta or default_delta(units or 1), MECHANISMS[asked.mechanism].replaces
-    )
+    return Budget(max(epsilon, 1e-6), _delta(asked, units), MECHANISMS[asked.mechanism].replaces)
 
 
 def survey_for(asked: TrainingSpec, earlier: Ledger, has_columns: bool) -> Survey | None:
@@ -47,8 +49,7 @@ def survey_for(asked: TrainingSpec, earlier: Ledger, has_columns: bool) -> Surve
             return budget_on_top(asked, DEFAULT_EPSILON, units)
         # The model is not known yet, and with it the usual recipe.
         sample_rate, steps = rough_schedule(asked.recipe, units, has_columns)
-        delta = asked.target.delta or default_delta(units)
-        epsilon = spent(((asked.target.sigma, sample_rate, steps),), delta).epsilon
+        epsilon = spent(((asked.target.sigma, sample_rate, steps),), _delta(asked, units)).epsilon
         return budget_on_top(asked, max(epsilon, _LEAST_SURVEYED_EPSILON), units)
 
     return Survey(budget_for, keyed(asked.seed_for_looks, "survey"), asked.records)

@@ -253,18 +253,16 @@ def _data_caveats(start: Start, asked: TrainingSpec) -> list[Notice]:
 def counted(start: Start, asked: TrainingSpec) -> Start:
     """The start with a number of units that may be released. A data set that studies share has none yet."""
     dataset, mechanism = start.dataset, MECHANISMS[asked.mechanism]
-    units = mechanism.count_units(dataset.train)
+    units, unit = mechanism.count_units(dataset.train), "user" if dataset.train.users else "row"
     if asked.records and not units / 2 <= asked.records <= 2 * units:
-        notices.warn(
-            "records-far-off", declared=asked.records, units=units, unit="user" if dataset.train.users else "row"
-        )
+        notices.warn("records-far-off", declared=asked.records, units=units, unit=unit)
     if dataset.is_standard or _units(dataset, asked):
         return start
     survey = survey_for(asked, start.inherited.spent, kind_of(dataset.layout).has_columns)
     if survey is None:
         return start
     survey.key_to(dataset.train.x, dataset.train.y)
-    survey.count(units, "user" if dataset.train.users else "row")
+    survey.count(units, unit)
     return replace(start, dataset=replace(dataset, units=survey.units, ledger=survey.ledger))
 
 
@@ -317,6 +315,7 @@ def plan_fit(start: Start, asked: TrainingSpec, class_counts: np.ndarray | None 
     calibration = spec.calibration if asked.learns_preprocessing else None
     if calibration and not keeps_confidence(asked.target.clip, spec.model.spec):
         calibration = "level and confidence"
+    # After earlier stages the budget is checked even if no look needs it.
     if encodes or centres or calibration or spec.recipe.balance or spec.inherited.spent:
         spec = prepared(spec, budget_for(spec, asked), asked.seed_for_looks, Tasks(encodes, centres, calibration))
     return replace(spec, mechanism=spec.mechanism.with_noise(asked.target, spec.model.spec, spec.spent_before))

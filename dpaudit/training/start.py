@@ -12,6 +12,7 @@ from dpaudit.data.dataset import Dataset, Layout, Source
 from dpaudit.data.kinds import kind_of
 from dpaudit.data.provenance import was_split_by_position
 from dpaudit.data.spec import DataSpec
+from dpaudit.data.table_source import declared_classes
 from dpaudit.errors import InputError
 from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.models.classifier import Classifier, build_classifier
@@ -81,7 +82,7 @@ def surveyed_dataset(
     """The data to train on after these `stages`. A private run learns its shape with noise."""
     MECHANISMS[asked.mechanism].check(asked)
     survey = survey_for(asked, spent_by_stages(stages, asked.other_people), kind_of(source).has_columns)
-    if survey:
+    if survey and not (source.is_standard or declared_classes(data)):  # Only then are the classes learnt.
         survey.expected_classes = layout.classes if layout else numbered_classes(source, asked, net)
     return training_dataset(source, data, layout, survey)
 
