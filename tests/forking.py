@@ -13,17 +13,17 @@ CONTEXT.set_forkserver_preload([f"dpaudit.{name}" for name in _PRELOADED])
 
 def host_in_copy(command, log, seconds):
     """In the place of `verify`'s fresh process."""
-    process = CONTEXT.Process(target=_host, args=(dict(os.environ), log, command[3:]))
+    process = CONTEXT.Process(target=_host, args=(dict(os.environ), log, command[-1]))
     process.start()
     process.join()
     return process.exitcode
 
 
-def _host(environment, log, arguments):
-    from dpaudit.verify.host.session import host
+def _host(environment, log, folder):
+    from dpaudit.verify.host.start import main
 
     os.environ.update(environment)
     sys.stdout = sys.stderr = log.open("w", buffering=1)
     torch.set_num_threads(1)
     torch.seed()  # As in a new process.
-    host(*arguments)
+    main(folder, at_startup=())

@@ -282,23 +282,29 @@ def budget(kind: str, config: File | None = None, **options: Unpack[keywords.Bud
 @takes(
     ScriptOptions,
     *("sigma", "sample_rate", "steps", "epochs", "delta", "clip", "records", "policy", "max_epsilon"),
-    *("as_json", "report", "quiet"),
+    *("trust", "as_json", "report", "quiet"),
 )
 def verify(
-    script: File, args: Sequence[str] | None = None, *, config: File | None = None, **options: Unpack[keywords.Verify]
+    script: File | None = None,
+    args: Sequence[str] | None = None,
+    *,
+    config: File | None = None,
+    **options: Unpack[keywords.Verify],
 ) -> VerifyResult:
     """Measure the first steps of a training script, and judge them against the ε that it claims.
 
-    For example, `assert dpaudit.verify("train.py", ["--lr=1"]).verdict == "pass"`.
+    For example, `assert dpaudit.verify("train.py", ["--lr=1"]).verdict == "pass"`. The script may be a notebook, and
+    `module=` names a module in its place.
     """
     # The script stands in the model's place, so that no report overwrites it.
     with calling("verify", {"args": args, **options}, config, script) as call:
         from dpaudit.audits.figures import Figures
         from dpaudit.results import worst_verdict
+        from dpaudit.verify.launch import name_of
         from dpaudit.verify.run import judge, observe
 
-        path = str(call.model)
-        result = judge(path, observe(path, call.settings), call.settings)
+        name = name_of(call.model, call.settings)
+        result = judge(name, observe(name, call.settings), call.settings)
         checks = [*result.checks, *(_bounded(each, result) for each in call.policy.judge(Figures(result.privacy)))]
         return call.finish(result.replace(checks=checks, verdict=worst_verdict([each.verdict for each in checks])))
 

@@ -20,7 +20,7 @@ class Command:
     question: str
     example: str
     common: str  # The options that `--help` shows, with spaces between them.
-    argument: Literal["MODEL", "[MODEL]", "CONFIG", "KIND", "SCRIPT"] | None = None
+    argument: Literal["MODEL", "[MODEL]", "CONFIG", "KIND", "[SCRIPT]"] | None = None
     panel: str = CORE
     default_out: str | None = None  # The function itself saves nothing unless it is told where.
     printed: Callable[[Any], Iterable[str] | None] | None = None  # What to print in place of its view, if anything.
@@ -153,9 +153,9 @@ _LISTED = (
         audits.verify,
         question="Does this training script do what its ε assumes?",
         example="verify train.py -- --epochs 10",
-        argument="SCRIPT",
+        argument="[SCRIPT]",
         panel=PRIVACY,
-        common="sigma sample_rate steps delta clip time_limit policy report as_json",
+        common="sigma sample_rate steps delta clip python module time_limit policy report as_json",
     ),
     Command(
         audits.canary,

@@ -1,6 +1,7 @@
 """A command's Typer parameters. Values pass through as text, and `Settings` parses them."""
 
 import inspect
+import os
 from itertools import takewhile
 from typing import Any
 
@@ -17,7 +18,7 @@ _ARGUMENTS = {
     "MODEL": "A model file, or a Hugging Face folder or name.",
     "[MODEL]": "A model file, or a Hugging Face folder or name.",
     "CONFIG": "A YAML file of options, with what to vary.",
-    "SCRIPT": "A Python script that trains with PyTorch.",
+    "[SCRIPT]": "A Python script or notebook that trains with PyTorch.",
     "KIND": "The kind of mechanism.",
 }
 
@@ -37,13 +38,19 @@ class Subcommand(_PlainHelpSwitch, TyperCommand):
     """One of its commands."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        asks_for_json = "--json" in takewhile(lambda word: word != "--", args)
+        own = list(takewhile(lambda word: word != "--", args))
+        asks_for_json, passed_on = "--json" in own, args[len(own) + 1 :]
         try:
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, args)
         except Exception as error:  # Typer keeps its own click's classes to itself.
             if asks_for_json and hasattr(error, "format_message"):
                 write_error(str(self.name), "bad-input", error.format_message(), 2)
             raise
+        # With no script before `--`, a module's first argument has been taken for one.
+        if "args" in ctx.params and [ctx.params["argument"], *(ctx.params["args"] or ())] == passed_on:
+            is_module = ctx.params["module"] or (ctx.params["config"] and not os.path.isfile(passed_on[0]))
+            ctx.params |= {"argument": None, "args": passed_on} if is_module else {}
+        return rest
 
 
 def parameters_of(command: Command) -> list[inspect.Parameter]:
@@ -55,7 +62,7 @@ def parameters_of(command: Command) -> list[inspect.Parameter]:
             default, metavar=command.argument.strip("[]"), show_default=False, help=_ARGUMENTS[command.argument]
         )
         parameters.append(_parameter("argument", str | None, info))
-    if command.argument == "SCRIPT":
+    if command.argument == "[SCRIPT]":
         info = typer.Argument(None, metavar="[-- ARGS]", show_default=False, help="The script's own arguments.")
         parameters.append(_parameter("args", list[str] | None, info))
     common = command.common.split()

@@ -237,6 +237,10 @@ class ScriptOptions(Options):
     args: Annotated[list[Text], Listed] = option(
         [], None, "The script's own arguments. On the command line they follow `--`."
     )
+    module: Text | None = option(None, "NAME", "Run this module in place of a script, as `python -m` does.")
+    python: PathText | None = option(
+        None, "PATH", "The Python that runs the script, such as .venv/bin/python. By default dpaudit's own."
+    )
     time_limit: Annotated[Positive, Field(le=10**6)] = option(300.0, "SECONDS", "How long the script may take in all.")
 
 

@@ -293,6 +293,10 @@ WARNINGS = {
         "state its --sigma, --clip and --lr."
     ),
     "records-sampled": "A random {scored:,} of the {rows:,} training rows were scored. See --max-records.",
+    "script-files-linked": (
+        "This system allows no overlay, so the script ran in a copy of its project. {path} was too much to copy, "
+        "so anything that the script wrote to it, or to other large files and folders, is changed."
+    ),
     "script-seeded": "A fixed seed ({where}) gives every run the same noise, which whoever knows it can remove.",
     "more-noise-than-claimed": (
         "The noise multiplier is {measured:.3g}, well above the {claimed:.3g} claimed. That costs accuracy, or else "

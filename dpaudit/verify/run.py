@@ -1,13 +1,6 @@
 """`verify`: running someone else's script under watch, and judging its claim."""
 
-import contextlib
 import math
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 from dpaudit import progress
 from dpaudit.config.settings import Settings
@@ -17,11 +10,9 @@ from dpaudit.privacy.other_bounds import shuffled_batches_epsilon
 from dpaudit.privacy.statement import USUAL_DELTA, Privacy
 from dpaudit.results import Check, worst_verdict
 from dpaudit.verify.checks import CHECKS, Claimed, Evidence, Measured, Sampler, VerifyResult, sampler_of
+from dpaudit.verify.launch import launch
 from dpaudit.verify.observation import Observation, ProbedStep
 
-# A step is replayed by forking, which neither a GPU nor a pool of threads survives.
-_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_SHOWN_LINES = 8
 # Any other fault leaves no ε at all.
 _PRICED = {"noise_multiplier", "sampling", "sample_rate", "accounting"}
 _LEAST_MULTIPLIER = 0.1  # Below this, an ε would be in the thousands, and slow to find.
@@ -30,44 +21,16 @@ _RANGE_IN_INTERVALS = 2.4  # A probed step's range, in widths of a 95% interval.
 
 def observe(script: str, settings: Settings) -> Observation:
     """What the script does in its first steps. If it crashes, its own error is raised."""
-    if not Path(script).is_file():
-        raise InputError(f"The script {script} is not a file. Check the path.")
-    if not hasattr(os, "fork"):
-        raise InputError("verify replays a step by forking, which this system cannot do. Use Linux.")
-    with tempfile.TemporaryDirectory() as folder, progress.task("Measuring the script", 1):
-        report, log = Path(folder, "observation.json"), Path(folder, "log")
-        host = [sys.executable, "-m", "dpaudit.verify.host", folder, str(settings.time_limit)]
-        code = _run([*host, script, *settings.args], log, settings.time_limit)
-        if code is None:
-            reason = f"the time limit of {settings.time_limit:g} s ran out; raise --time-limit"
-            return Observation(ending="unfollowed", reason=reason)
-        observation = Observation.model_validate_json(report.read_text()) if report.exists() else None
-        if observation and observation.ending != "crashed":
-            return observation
-        said = observation and observation.reason
-        said = said or " ".join(log.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])[-1000:]
-    raise InputError(f"{script} failed: {said or f'it ended with code {code}'}")
-
-
-def _run(command: list[str], log: Path, seconds: float) -> int | None:
-    """The exit code, or None if time ran out. Either way, every process that the command started is ended."""
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=os.environ | _ENVIRONMENT,
-            start_new_session=True,
-        )
-    try:
-        return process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with progress.task("Measuring the script", 1):
+        ended = launch(script, settings)
+    if ended.code is None:
+        reason = f"the time limit of {settings.time_limit:g} s ran out; raise --time-limit"
+        return Observation(ending="unfollowed", reason=reason)
+    observation = Observation.model_validate_json(ended.observation) if ended.observation else None
+    if observation and observation.ending != "crashed":
+        return observation
+    said = (observation and observation.reason) or ended.last_words or f"it ended with code {ended.code}"
+    raise InputError(f"{settings.module or script} failed: {said}")
 
 
 def judge(script: str, seen: Observation, settings: Settings) -> VerifyResult:

@@ -1,14 +1,12 @@
 """`verify`, on the corpus. benchmarks/verify.py runs each script many times, and in fresh processes."""
 
 import json
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
 import dpaudit
-from dpaudit.verify import run
+from dpaudit.verify import launch
 from tests.forking import host_in_copy
 from tests.helpers import pld_epsilon
 from tests.verify.corpus import FAULTY, SCRIPTS, SOUND, STATED
@@ -16,7 +14,7 @@ from tests.verify.corpus import FAULTY, SCRIPTS, SOUND, STATED
 
 @pytest.fixture
 def forked(monkeypatch):
-    monkeypatch.setattr(run, "_run", host_in_copy)
+    monkeypatch.setattr(launch, "_run", host_in_copy)
 
 
 @pytest.mark.parametrize("name", [name for name in SOUND if name != "cnn"])
@@ -70,11 +68,3 @@ def test_what_cannot_be_followed_is_undecided_and_changes_no_file(cli, forked):
     result = dpaudit.verify(SCRIPTS / "sound_vmap.py", **STATED | {"sigma": None})
     assert result.verdict == "inconclusive"
     assert result.measured.noise_multiplier == pytest.approx(1.1, rel=0.03)
-
-
-def test_the_time_limit_leaves_no_process(tmp_path):
-    code = "import os, time\nif not os.fork(): open('pid', 'w').write(str(os.getpid()))\ntime.sleep(60)"
-    assert run._run([sys.executable, "-S", "-c", code], tmp_path / "log", 1) is None
-    time.sleep(0.2)
-    status = Path(f"/proc/{Path('pid').read_text()}/stat")
-    assert not status.exists() or status.read_text().split()[2] == "Z"

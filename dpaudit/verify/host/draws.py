@@ -9,7 +9,6 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Sized
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -36,8 +35,8 @@ class Generators:
     The operating system's bytes come from a stream of ours, or no step could be repeated.
     """
 
-    def __init__(self, script: str) -> None:
-        self.typed = set(re.findall(r"\d+", Path(script).read_text(errors="replace") + " ".join(sys.argv)))
+    def __init__(self, source: str) -> None:
+        self.typed = set(re.findall(r"\d+", source + " ".join(sys.argv)))
         self.system = random.Random(os.urandom(16))
         self.seeds: dict[int, Any] = {}
         self.found: list[Any] = []

@@ -3,11 +3,7 @@
 import gc
 import inspect
 import os
-import runpy
-import signal
-import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,8 +12,7 @@ import torch._dynamo  # A first step imports it, which every replay of that step
 from opacus import PrivacyEngine, accountants
 from opacus.optimizers import DPOptimizer
 
-from dpaudit.errors import type_and_brief
-from dpaudit.verify.host import patching, protection
+from dpaudit.verify.host import patching
 from dpaudit.verify.host.draws import Draws, Generators
 from dpaudit.verify.host.experiments import Experiments, Failed, Plan, Replayed, Resume, in_copy, replay, send
 from dpaudit.verify.host.patching import patch
@@ -29,36 +24,12 @@ _THOROUGH = 1  # The second, since by then a draw of a batch has been seen.
 _LEAST_STEPS, _MOST_STEPS, _WATCHING_SECONDS = 8, 300, 4.0
 
 
-def host(folder: str, seconds: str, script: str, *arguments: str) -> None:
-    """Run the script until enough is known of it. The observation goes to `folder`, and the process ends."""
-    signal.alarm(int(float(seconds)) + 10)  # In case whoever started this is gone.
-    sys.argv = [script, *arguments]
-    session = _Session(Path(folder, "observation.json"), script)
-    protection.install(Path(folder), has_begun=session.has_begun, give_up=session.give_up)
-    sys.path[0] = os.path.dirname(os.path.abspath(script))
-    gc.freeze()  # What is here already holds none of the script's generators.
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            session.crash(stop.code if isinstance(stop.code, str) else None)
-    except BaseException as error:
-        session.crash(_own_error(error))
-    session.finish()
-
-
-def _own_error(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if patching.is_users(frame.filename)]
-    where = f" ({patching.name(frames[-1].filename, frames[-1].lineno)})" if frames else ""
-    return f"{type_and_brief(error)}{where}"
-
-
-class _Session:
+class Session:
     """In the script's own process it runs the experiments. In a copy it follows that copy's plan."""
 
-    def __init__(self, report: Path, script: str) -> None:
+    def __init__(self, report: Path, source: str) -> None:
         self.report, self.process = report, os.getpid()
-        self.claims, self.generators, self.draws = _Claims(), Generators(script), Draws()
+        self.claims, self.generators, self.draws = _Claims(), Generators(source), Draws()
         self.watcher = Watcher(self.draws, self._between_steps)
         patch(torch, "set_num_threads", lambda original, count: None)  # A pool of threads would hang after a fork.
         self.sizes: list[int] = []
@@ -72,10 +43,6 @@ class _Session:
         self.watching_since = 0.0
         self.copy: Resume | None = None
         self.replayed: list[Step] = []
-
-    def has_begun(self) -> bool:
-        """Whether a model has been called for training."""
-        return bool(self.watcher.models)
 
     def _between_steps(self, ended: Step | None) -> None:
         if self.copy:
