@@ -23,20 +23,26 @@ _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000  # From linux/sched.h.
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 1 << 12, 1 << 14, 1 << 18  # From linux/mount.h.
 _KEPT_FLAGS = os.ST_NOSUID | getattr(os, "ST_NODEV", 0) | getattr(os, "ST_NOEXEC", 0)
 _SHARED = ("/proc", "/sys", "/dev", "/run")  # Devices and sockets do not work through an overlay.
-_COVERED = ("/", "/dev/shm", "/run/media")
+_COVERED = ("/", "/dev/shm", "/run/media", "/var/tmp")
 _LARGEST_COPY = 2**26  # In bytes.
 
 
-def enter(scratch: Path) -> None:
-    """From now on, only what is written in `scratch` reaches the disk. An OSError says that the system forbids it."""
+def enter(scratch: Path, named: list[str]) -> None:
+    """From now on, only what is written in `scratch` reaches the disk. An OSError says that the system forbids it.
+
+    `named` are paths near which the script is likely to write.
+    """
     os.setxattr(scratch, "user.dpaudit", b"")  # An overlay marks a folder that was removed and made again so.
     directory, scratch = os.getcwd(), scratch.resolve()
+    # An overlay cannot copy a folder whose user or group the namespace does not know, but it can begin at one.
+    written = (directory, tempfile.gettempdir())
+    foreign = map(_last_foreign_above, [*written, os.path.expanduser("~"), *named])
+    starts = sorted({*_COVERED, *(each for each in foreign if not each.startswith(_SHARED))})
     _unshare()
     view = _View(scratch / "layers")
-    for path in filter(os.path.isdir, _COVERED):
+    for path in filter(os.path.isdir, starts):
         view.cover(os.path.realpath(path))
-    # An overlay cannot copy what belongs to a user or a group that the namespace does not know.
-    for path in (directory, tempfile.gettempdir()):
+    for path in written:
         if os.access(path, os.W_OK):
             os.rmdir(tempfile.mkdtemp(dir=view.root + os.path.realpath(path)))
     _mount(str(scratch), view.root + str(scratch), _BIND)
@@ -45,6 +51,15 @@ def enter(scratch: Path) -> None:
     for owner in (os, getattr(pathlib, "_normal_accessor", None)):  # Before Python 3.11, pathlib has its own names.
         for name in ("rename", "replace") if owner else ():
             patch(owner, name, _move)
+
+
+def _last_foreign_above(path: str) -> str:
+    """The nearest folder above it that is someone else's. To root, none is."""
+    for folder in Path(os.path.realpath(path)).parents if os.geteuid() else ():
+        with contextlib.suppress(OSError):
+            if (folder.stat().st_uid, folder.stat().st_gid) != (os.geteuid(), os.getegid()):
+                return str(folder)
+    return "/"
 
 
 def _unshare() -> None:

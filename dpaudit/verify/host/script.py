@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import importlib
 import os
 import runpy
 import sys
@@ -31,6 +32,15 @@ class Script:
         """Its own code."""
         return Path(self.path).read_text(encoding="utf-8", errors="replace")
 
+    def import_torch(self) -> ModuleType:
+        """The host must share torch and NumPy with the script, so any that lie beside the script come first."""
+        path = list(sys.path)
+        if any(_file_of(name, self.folder) for name in ("torch", "numpy")):
+            sys.path.insert(0, self.folder)
+        torch = importlib.import_module("torch")
+        sys.path[:] = path
+        return torch
+
     def prepare(self, at_startup: Collection[str]) -> None:
         """Give it its arguments and its imports, once the host has made its own."""
         sys.argv = [self.name, *self.args]
@@ -39,8 +49,9 @@ class Script:
             return
         sys.path.insert(0, self.folder)
         # A module that only the host has loaded must not take the place of the script's own of that name.
-        loaded = {name for name in sys.modules if "." not in name and name not in at_startup}
-        hidden = {name for name in loaded - {"__main__"} if _holds_module(self.folder, name)}
+        loaded = {name for name in sys.modules if "." not in name and name not in at_startup} - {"__main__"}
+        own = {name: file for name in loaded if (file := _file_of(name, self.folder))}
+        hidden = {name for name, file in own.items() if file != getattr(sys.modules[name], "__file__", None)}
         for name in list(sys.modules):
             if name.partition(".")[0] in hidden:
                 del sys.modules[name]
@@ -70,7 +81,7 @@ class Module(Script):
         runpy._run_module_as_main(self.name)  # type: ignore[attr-defined]  # What Python calls for -m.
 
 
-def _holds_module(folder: str, name: str) -> bool:
-    """A plain folder of that name does not count, since Python prefers any installed module to it."""
+def _file_of(name: str, folder: str) -> str | None:
+    """That of a module in this folder. A plain folder is none, since Python prefers any installed module to it."""
     spec = PathFinder.find_spec(name, [folder])
-    return bool(spec and spec.has_location and spec.origin != getattr(sys.modules[name], "__file__", None))
+    return spec.origin if spec and spec.has_location else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 from typing import Collection
@@ -13,6 +14,8 @@ from . import overlay, patching, processes
 from .notebook import Notebook
 from .request import NO_OVERLAY, OBSERVATION, Request
 from .script import Module, Script
+
+_OLDEST_TORCH = (1, 13)
 
 
 def main(folder: str, at_startup: Collection[str]) -> None:
@@ -23,9 +26,10 @@ def main(folder: str, at_startup: Collection[str]) -> None:
     if request.copy:
         # A project that is installed editable finds its files from its place on this path.
         sys.path[:] = [request.copy + each if _is_copied(each, request.copy) else each for each in sys.path]
+        os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
     else:
         try:
-            overlay.enter(Path(folder))
+            overlay.enter(Path(folder), [request.script, *(each.rpartition("=")[2] for each in request.args)])
         except OSError as error:
             Path(folder, NO_OVERLAY).write_text(str(error))
             os._exit(0)
@@ -38,6 +42,9 @@ def _is_copied(path: str, copy: str) -> bool:
 
 
 def _watch(script: Script, folder: Path, at_startup: Collection[str]) -> None:
+    version = script.import_torch().__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+        sys.exit(f"its Python has torch {version}, and verify needs 1.13 or later")
     from . import gpu
     from .session import Session
 
