@@ -43,7 +43,16 @@ _FOR_PREDICTIONS = ("prediction", "baseline_prediction", "score", "baseline_scor
 _FOR_A_MODEL = ("arch", "test_data", "twin_lr", "accept_guess", "show_images")
 
 
-@takes("min_cell", BaselineOptions, *STATED_RECIPE, DisparityOptions, PredictionOptions, *OPENING, *GATED_ON_ACCURACY)
+@takes(
+    "min_cell",
+    BaselineOptions,
+    *STATED_RECIPE,
+    DisparityOptions,
+    PredictionOptions,
+    *OPENING,
+    "account",
+    *GATED_ON_ACCURACY,
+)
 def disparity(
     model: Model | None = None,
     x: Any = None,
@@ -149,6 +158,7 @@ def fnr(
     *STATED_RECIPE,
     "positive",
     "min_robust_accuracy",
+    "account",
     *GATED_ON_ACCURACY,
 )
 def attack(
@@ -179,7 +189,7 @@ def attack(
         return call.finish(result, Figures(subject.privacy, disparity=clean, attack=robustness))
 
 
-@takes("min_cell", MembershipOptions, *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, WorkerOptions, *GATED)
+@takes("min_cell", MembershipOptions, *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, WorkerOptions, "account", *GATED)
 def membership(
     model: Model,
     x: Any = None,
@@ -195,6 +205,7 @@ def membership(
 ) -> MembershipResult:
     """Membership inference, with the test rows `x` and `y` as non-members and `train=(x, y)` as members."""
     with calling("membership", options, config, model, accountant, trainer) as call:
+        call.require_room(call.settings.references_trained)
         call.use_test_rows(x, y, groups, train, transformer)
         subject = call.open(retrains=True)
         from dpaudit.audits.figures import Figures
@@ -205,7 +216,7 @@ def membership(
         return call.finish(result, Figures(result.privacy, membership=result, groups=subject.dataset.test.groups))
 
 
-@takes(CanaryOptions, *TRAINING, *GATED)
+@takes(CanaryOptions, *TRAINING, "account", *GATED)
 def canary(
     x: Any = None,
     y: Any = None,
@@ -225,11 +236,12 @@ def canary(
         if call.settings.task != "next-token":
             call.require_classes()
         call.use_training_rows(x, y, groups, test)
-        source = call.source()
-        from dpaudit.audits.canary import audit_with_canaries
-        from dpaudit.audits.figures import Figures
+        with call.reserving(call.settings, saves=False):
+            source = call.source()
+            from dpaudit.audits.canary import audit_with_canaries
+            from dpaudit.audits.figures import Figures
 
-        result = audit_with_canaries(source, call.settings.run_config(), call.settings, call.model)
+            result = audit_with_canaries(source, call.settings.run_config(), call.settings, call.model)
         return call.finish(result, Figures(result.privacy))
 
 
@@ -260,22 +272,26 @@ def exposure(
     *("sigma", "epsilon", "delta", "clip", "epochs", "steps", "batch_size", "lr", "momentum", "width"),
     BudgetOptions,
     "records",
+    "account",
     *DATA,
     *GATED,
 )
 def budget(kind: str, config: File | None = None, **options: Unpack[keywords.Budget]) -> BudgetResult:
-    """What a mechanism costs. `kind` is dpsgd, tuning, hidden-state, shuffle, random-init or init.
+    """What a mechanism costs. `kind` is dpsgd, tuning, hidden-state, shuffle, random-init, init or account.
 
     For example, `dpaudit.budget("dpsgd", sigma=1, sample_rate=0.01, steps=1000).privacy.epsilon`.
     """
     with calling("budget", options, config, kind=kind) as call:
         if call.settings.given("data"):
             call.require_classes()
+        from dpaudit.api.judging import policy_of
         from dpaudit.audits.budget import measure_budget
         from dpaudit.audits.figures import Figures
 
         offered = [name for name in OPTIONS["budget"] if name not in GATED]
         result = measure_budget(str(kind), call.settings, offered)
+        if result.kind == "account" and "max_epsilon" in call.settings.flags:  # It is the cap, and no rule.
+            call.policy = policy_of(call.settings.replace(max_epsilon=None))
         return call.finish(result, Figures(result.privacy))
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
@@ -79,6 +79,7 @@ def calling(
     kind: str | None = None,
 ) -> Iterator[Call]:
     """Begin a call. Its options, report paths and policy are checked first, so that a slip in them costs no work."""
+    from dpaudit.api.account import with_account
     from dpaudit.api.judging import policy_of
     from dpaudit.report.formats import check_formats
 
@@ -115,6 +116,7 @@ def calling(
                 ranks=checked.ranks,
             )
             call.use_datasets({name: plain[name] for name in datasets})
+            locks.enter_context(with_account(call))
             call.claim(*settings.report)
             yield call
         except InputError as error:
@@ -276,15 +278,28 @@ class Call:
 
         self.claim(*self.model_files())
         self.policy.check_units(task_of(self.settings).headline)
-        source = self.source()
-        from dpaudit.studies.train import train_subject
+        with self.reserving(self.settings):
+            source = self.source()
+            from dpaudit.studies.train import train_subject
 
-        if not self.is_command_line and launched_rank() is not None:
-            notices.warn("call-not-shared")
-        config = self.settings.run_config()
-        trained = train_subject(source, config, self.saving, self.model, self.accountant, self.ranks)
+            if not self.is_command_line and launched_rank() is not None:
+                notices.warn("call-not-shared")
+            config = self.settings.run_config()
+            trained = train_subject(source, config, self.saving, self.model, self.accountant, self.ranks)
         self.hold_release(trained)
         return trained
+
+    def reserving(self, settings: Settings, runs: int = 1, saves: bool = True) -> AbstractContextManager[None]:
+        """Hold room in any account for so many runs by these options. Enter this before their rows are read."""
+        from dpaudit.api.account import reserving
+
+        return reserving(settings, runs, saves)
+
+    def require_room(self, further_runs: int) -> None:
+        """Refuse, before a row is read, a study that any account's cap has no room for."""
+        from dpaudit.api.account import require_room
+
+        require_room(self, further_runs)
 
     @property
     def saving(self) -> SaveOptions:
@@ -335,10 +350,13 @@ class Call:
 
         Without figures, a result has only the checks that it made itself.
         """
+        from dpaudit.api.account import with_total
         from dpaudit.api.judging import judged, write_releases
         from dpaudit.gate.hiding import without_quotes
         from dpaudit.report.machine import render_json
 
+        is_of_a_model = self.model is not None or result.privacy.ledger is not None
+        result = result.replace(privacy=with_total(result.privacy, is_of_a_model))
         can_hide = "min_cell" in OPTIONS[self.command]
         result = judged(result, figures, self.policy, self.settings.min_cell, can_hide, self.warnings)
         result = write_releases(self.releases, result)

@@ -9,7 +9,7 @@ from dpaudit.audits.figures import Figures
 from dpaudit.config.commands import GateOptions
 from dpaudit.files import write_atomically
 from dpaudit.gate.hiding import hide_small_cells
-from dpaudit.gate.policy import Policy, doubted, read_policy
+from dpaudit.gate.policy import TOTAL, Policy, doubted, read_policy
 from dpaudit.notices import Notice
 from dpaudit.notices.english import EXACT_CAVEATS
 from dpaudit.privacy.statement import Privacy
@@ -47,6 +47,8 @@ def judged(
         result = cast(AnyResult, hide_small_cells(result, figures, policy, min_cell))
     elif min_cell and result.shows_private_data:
         notices.warn("cells-not-hidden", command=result.command)
+    if TOTAL in policy.limits:
+        result = result.replace(checks=[*result.checks, policy.judge_total(result.privacy)])
     if result.checks:
         result = result.replace(checks=doubted(result.checks, warnings))
     return result.replace(from_private_data=True) if result.shows_private_data else result

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _EXPORTS = (".safetensors", ".onnx", ".sql")
 
 
-@takes("min_cell", *TRAINING, SaveOptions, DecisionOptions, *GATED_ON_ACCURACY)
+@takes("min_cell", *TRAINING, SaveOptions, "account", DecisionOptions, *GATED_ON_ACCURACY)
 def train(
     model: Model | None = None,
     x: Any = None,
@@ -84,7 +84,7 @@ def predict(
         return call.finish(predict_rows(call.model_path(), settings, x, prints))
 
 
-@takes("out", "arch", "backbone", "trust", "keep_case", *GATED)
+@takes("out", "arch", "backbone", "trust", "keep_case", "account", *GATED)
 def export(model: File, config: File | None = None, **options: Unpack[keywords.Export]) -> ExportResult:
     """Write the checkpoint or release at the path `model` as `out`. It needs no data.
 
@@ -121,7 +121,7 @@ def _names_folder(out: str) -> bool:
     return out.endswith(("/", os.sep)) or not suffix or (suffix not in _EXPORTS and os.path.isdir(out))
 
 
-@takes(*GATED)
+@takes("account", *GATED)
 def card(model: File, config: File | None = None, **options: Unpack[keywords.Card]) -> CardResult:
     """The privacy statement of the checkpoint or release at the path `model`."""
     with calling("card", options, config, model) as call:

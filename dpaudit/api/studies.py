@@ -20,7 +20,7 @@ from dpaudit.config.commands import (
     SearchOptions,
     SweepOptions,
 )
-from dpaudit.config.run import TRAINING, DataConfig, DecisionOptions, WorkerOptions
+from dpaudit.config.run import TRAINING, DecisionOptions, WorkerOptions
 from dpaudit.errors import InputError
 from dpaudit.files import write_atomically
 
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     AttackOptions,
     MembershipOptions,
     WorkerOptions,
+    "account",
     GateOptions,
     *GATED,
 )
@@ -83,6 +84,10 @@ def audit(
             from dpaudit.gate.comparison import read_report, regressions
 
             earlier = read_report(settings.against)
+        if settings.account:
+            from dpaudit.studies.audit import further_runs
+
+            call.require_room(further_runs(settings, call.policy.needs_spread))
         trained = call.train() if model is None else None
         retrains = bool(settings.membership or settings.explain or settings.seeds)
         subject = trained.subject if trained else call.open(retrains)
@@ -102,10 +107,13 @@ def _unsaved_repair(call: Call, subject: Subject) -> Repair:
     from dpaudit.studies.remedy.run import find_remedy
 
     settings = call.settings if call.model is None else with_stored_options(call.model_path(), call.settings)
-    return find_remedy(call.source(settings), settings, SaveOptions(), subject)[0]
+    with call.reserving(settings, saves=False):
+        return find_remedy(call.source(settings), settings, SaveOptions(), subject)[0]
 
 
-@takes("min_cell", "seeds", "twin_lr", *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, WorkerOptions, *GATED)
+@takes(
+    "min_cell", "seeds", "twin_lr", *OPENING, "sigma", "clip", "lr", *STATED_RECIPE, WorkerOptions, "account", *GATED
+)
 def explain(
     model: Model,
     x: Any = None,
@@ -121,11 +129,12 @@ def explain(
     """Split each slice's cost on the test rows `x` and `y` into clipping and noise, by training again on `train=`."""
     with calling("explain", options, config, model, accountant) as call:
         call.use_test_rows(x, y, groups, train, transformer)
-        subject = call.open(retrains=True)
         from dpaudit.audits.figures import Figures
         from dpaudit.audits.fnr import measure_fnr
         from dpaudit.studies.explain import CAUSE_RUNS, ExplainResult, measure_cause
 
+        call.require_room((call.settings.seeds or CAUSE_RUNS) - 1)
+        subject = call.open(retrains=True)
         subject.fit_spec()  # It refuses a model without training rows before anything is measured.
         has_ratios = subject.privacy.max_grad_norm and subject.examples.task.has_classes
         ratios = measure_fnr(subject, what_if=False) if has_ratios and not subject.model.spec.takes_tokens else None
@@ -140,6 +149,7 @@ def explain(
     *("out", "release", "public_data", "radius", "attack_steps", "attack_rows", "hold"),
     DecisionOptions,
     WorkerOptions,
+    "account",
     *GATED_ON_ACCURACY,
 )
 def remedy(
@@ -163,20 +173,23 @@ def remedy(
         settings, saving = call.settings, call.saving
         config_path = saving.out and str(Path(saving.out).with_suffix(".config.yaml"))
         call.claim(*call.model_files(), config_path)
-        before, net = None, call.model
-        if isinstance(call.model, str):
+        is_trained = isinstance(call.model, str)
+        if is_trained:
             from dpaudit.studies.remedy.options import with_stored_options
 
             settings = with_stored_options(call.model, settings)
-            before, net = call.open(retrains=True, reuses_options=True), None
-        source = call.source(settings)
+        # Without a trained model, the unchanged recipe is trained too, to compare with.
+        with call.reserving(settings, runs=1 if is_trained else 2):
+            before = call.open(retrains=True, reuses_options=True) if is_trained else None
+            source = call.source(settings)
+            from dpaudit.studies.remedy.run import find_remedy
+
+            repair, subject, trained = find_remedy(source, settings, saving, before, None if is_trained else call.model)
         from dpaudit.audits.disparity import disparity_of
         from dpaudit.audits.figures import Figures
         from dpaudit.studies.remedy.options import config_text
         from dpaudit.studies.remedy.result import RemedyResult
-        from dpaudit.studies.remedy.run import find_remedy
 
-        repair, subject, trained = find_remedy(source, settings, saving, before, net)
         if trained:
             call.hold_release(trained)
         if repair.checkpoint and config_path:
@@ -191,6 +204,7 @@ def remedy(
     *TRAINING,
     *("radius", "norm", "strength", "attack_steps", "attack_rows", "hold"),
     WorkerOptions,
+    "account",
     *GATED,
 )
 def compare_pretrain(
@@ -206,6 +220,8 @@ def compare_pretrain(
     with calling("compare-pretrain", options, config) as call:
         call.require_classes()
         call.use_training_rows(x, y, groups, test)
+        untuned_arms = [call.settings.lr, call.settings.scratch_lr].count(None)
+        call.require_room(2 * (call.settings.seeds or 3) + 3 * untuned_arms)  # At the least, with one shift.
         source = call.source()
         from dpaudit.audits.figures import Figures
         from dpaudit.studies.compare_pretrain import compare_pretraining
@@ -222,6 +238,7 @@ def compare_pretrain(
     AttackOptions,
     MembershipOptions,
     *("twin_lr", "positive", "public_data", "public_fraction", "shift", "shift_kind"),
+    "account",
     GateOptions,
     *GATED,
 )
@@ -237,12 +254,15 @@ def sweep(config: File | None = None, **options: Unpack[keywords.Sweep]) -> Swee
 
 
 @takes(
-    *("data", "test_data", "task", "label", "group", "user", "out"),
+    *("data", "test_data", "task", "label", "group", "user", "out", "account", "max_epsilon"),
     *("columns", "separator", "decimal", "encoding", "sheet", "keep_case", "as_json", "quiet"),
 )
 def scaffold(config: File | None = None, **options: Unpack[keywords.Scaffold]) -> ScaffoldResult:
-    """Write config.yaml and policy.yaml for `data=`, here or in the folder `out=`. No file is replaced."""
+    """Write config.yaml, policy.yaml and account.json for `data=`, here or in the folder `out=`. No file is replaced.
+
+    `max_epsilon=` is the account's cap. `account=` names another account, which may exist already.
+    """
     with calling("scaffold", options, config) as call:
         from dpaudit.studies.scaffold import scaffold as write_scaffold
 
-        return call.finish(write_scaffold(call.settings.section(DataConfig), call.settings.out))
+        return call.finish(write_scaffold(call.settings))

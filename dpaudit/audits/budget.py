@@ -8,13 +8,16 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from dpaudit import notices
+from dpaudit.audits.account import account_for
 from dpaudit.config.commands import BudgetOptions
 from dpaudit.config.run import ColumnOptions, DataConfig, SourceOptions
 from dpaudit.config.settings import Settings, flag_of
 from dpaudit.errors import InputError, suggest
 from dpaudit.notices import caveat
 from dpaudit.privacy import hidden_state
+from dpaudit.privacy.account import Charge
 from dpaudit.privacy.accounting import calibrate, gaussian_delta, gaussian_epsilon, privacy_curve, solve_noise, spent
+from dpaudit.privacy.charging import Price, largest_epsilon
 from dpaudit.privacy.ledger import ledger_of
 from dpaudit.privacy.other_bounds import (
     SCHEMES,
@@ -44,6 +47,10 @@ _TUNING_ASSUMPTIONS = [
     "Only the best run is shown. The others and their scores stay secret.",
     "Each run's score comes from public data, or is itself private and counted in that run.",
     "Each run draws its settings independently, and none spends more than the run described.",
+]
+_ACCOUNT_ASSUMPTIONS = [
+    "Every run on these people is charged to this one file. Each may be chosen after seeing the earlier ones.",
+    "Each run's own caveats hold for the total too.",
 ]
 _INIT_ASSUMPTIONS = [
     "Unclipped full-batch Langevin descent, adding N(0, 2 × lr × σ²) to each weight at each step.",
@@ -85,6 +92,10 @@ class BudgetResult(Result):
     one_run_epsilon: float | None = None  # Of a search.
     composed_epsilon: float | None = None  # Of its mean number of runs, if all are shown.
     refused: dict[str, str] | None = None
+    # Of an account, whose total is `privacy`.
+    cap: float | None = None
+    left: float | None = None  # The largest --epsilon of one more run.
+    runs: list[Charge] | None = None
 
 
 def measure_budget(name: str, settings: Settings, offered: Sequence[str]) -> BudgetResult:
@@ -411,6 +422,28 @@ def _init(settings: Settings) -> BudgetResult:
     )
 
 
+def _account(settings: Settings) -> BudgetResult:
+    """The runs on one set of people, and their total."""
+    account = account_for(settings)
+    total, unit = account.total(), (account.unit or "record").partition(" ")[0]
+    neighbours = f"add or remove one {unit}"
+    privacy = Privacy.of(epsilon=total.epsilon, delta=total.delta, accountant="gdp", unit=unit, neighbours=neighbours)
+    left = None if account.cap is None else largest_epsilon(account, Price(1, USUAL_DELTA))
+    summary = f"{settings.account} has {total.runs:,} run(s)."
+    if left is not None:
+        summary += f" The largest --epsilon that still fits is {left:g}." if left else " Nothing is left."
+    return BudgetResult(
+        kind="account",
+        privacy=privacy.with_caveats(*total.notices).replace(account=total),
+        neighbours=neighbours,
+        assumptions=_ACCOUNT_ASSUMPTIONS,
+        summary=summary,
+        cap=account.cap,
+        left=left,
+        runs=account.runs,
+    )
+
+
 @dataclass(frozen=True)
 class _Kind:
     answer: Callable[[Settings], BudgetResult]
@@ -436,4 +469,5 @@ _KINDS = {
         _init,
         takes=("inputs", "output_count", "records", "width", "depth", "langevin_noise", "lr", "steps", "data"),
     ),
+    "account": _Kind(_account, needs=("account",), takes=("delta",)),
 }

@@ -35,6 +35,7 @@ from dpaudit.training.mechanisms.base import PoissonRecords, PoissonUsers
 from dpaudit.training.plan import FitSpec, plan_fit
 from dpaudit.training.start import starting_point
 
+_TITLE = "Training with canaries"
 _CONFIDENCE = 0.95
 _GRADIENT_CANARIES = 40_000  # With a quarter as many, halved noise at ε 8 often goes unnoticed.
 _SECRETS = 500  # Enough for a rate at 1% false positives. They share the little that an adapter can hold.
@@ -151,7 +152,7 @@ def _fit_with_canaries(plan: FitSpec, canaries: Rows, included: np.ndarray) -> N
         rows = replace(rows, users=Column(codes, (*train.users.names, *["canary"] * len(planted))))
         with_canaries = _UsersWithCanaries
     mechanism = with_canaries(plan.recipe, plan.mechanism.units, plan.mechanism.noise, len(included) // 2)
-    fit(replace(plan, rows=rows, mechanism=mechanism), "Training with canaries")
+    fit(replace(plan, rows=rows, mechanism=mechanism), _TITLE, on_start=lambda _: plan.charge("study"))
 
 
 @dataclass(frozen=True)
@@ -261,5 +262,6 @@ def _gradient_canary_scores(plan: FitSpec, included: np.ndarray) -> np.ndarray:
         scores[:] += if_sampled if rate == 1 else np.logaddexp(np.log1p(-rate), if_sampled)
 
     # Without their entries, nothing is calibrated after the last step either.
-    fit(replace(plan, mechanism=mechanism, preprocessing=(), reserved=()), "Training with canaries", watch=watch)
+    steps_alone = replace(plan, mechanism=mechanism, preprocessing=(), reserved=())
+    fit(steps_alone, _TITLE, watch=watch, on_start=lambda _: plan.charge("study"))
     return scores

@@ -19,12 +19,14 @@ from dpaudit.evaluation.partitions import Partition, Partitions
 from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.roc import Separation, roc_curve, separation
 from dpaudit.evaluation.subject import Subject
+from dpaudit.privacy.charging import Price
 from dpaudit.record import Interval, Record
 from dpaudit.results import Result
 from dpaudit.tasks import task_of
 from dpaudit.training.cache import Entry
 from dpaudit.training.fit import Fitted
 from dpaudit.training.mechanisms.base import Mechanism, PoissonRecords
+from dpaudit.training.price import prices_of_steps
 from dpaudit.training.runs import Prepared, Run, Template, run_many
 
 
@@ -205,6 +207,9 @@ class _Reference(Run):
 
     def prepare(self) -> Prepared:
         return self.template.derive(lambda plan: plan.afresh(plan.mechanism, self.seed))
+
+    def prices(self) -> list[Price]:
+        return prices_of_steps(self.template.plan.mechanism)
 
 
 def _confidence(prepared: Prepared, fitted: Fitted) -> Entry:

@@ -49,7 +49,7 @@ _LISTED = (
         question="Train with DP-SGD; what ε was spent?",
         example="train --data adult.csv --label Salary --group sex --epsilon 1",
         common="data test_data label task group drop user epsilon delta no_privacy balance arch epochs batch_size lr "
-        "out release seed policy report as_json",
+        "out release account seed policy report as_json",
         default_out="model.pt",
     ),
     Command(
@@ -124,14 +124,14 @@ _LISTED = (
         question="What does this model's ε promise, and what does it leave out?",
         example="card model.safetensors --report card.md",
         argument="MODEL",
-        common="report policy max_epsilon as_json",
+        common="account report policy max_epsilon as_json",
     ),
     Command(
         studies.scaffold,
-        question="Write a config and a policy to start from.",
+        question="Write a config, a policy and an account to start from.",
         example="scaffold --data adult.csv",
         panel=MORE,
-        common="data test_data label task group out as_json",
+        common="data test_data label task group out max_epsilon as_json",
     ),
     Command(
         studies.sweep,
@@ -173,12 +173,12 @@ _LISTED = (
     ),
     Command(
         audits.budget,
-        question="What does a mechanism cost? KIND is dpsgd, tuning, hidden-state, shuffle, random-init or init.",
+        question="What does it cost? KIND is dpsgd, account, tuning, hidden-state, shuffle, random-init or init.",
         example="budget dpsgd --sigma 1 --sample-rate 0.01 --steps 1000 --delta 1e-5",
         argument="KIND",
         panel=PRIVACY,
-        common="sigma epsilon delta sample_rate records batch_size steps epochs users local_epsilon max_epsilon "
-        "report as_json",
+        common="sigma epsilon delta sample_rate records batch_size steps epochs users local_epsilon account "
+        "max_epsilon report as_json",
     ),
 )
 COMMANDS = {command.name: command for command in _LISTED}

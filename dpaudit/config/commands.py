@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from dpaudit.config.options import (
     CommaListed,
@@ -172,10 +172,27 @@ class GateOptions(Options):
 
     policy: PathText | None = option(None, "FILE", "A YAML file of rules that set the exit code.")
     point_estimates: bool = option(False, "", "Judge rules by estimates instead of whole intervals.")
-    max_epsilon: NonNegative | None = option(None, "E", "Short for the policy rule max_epsilon.")
+    max_epsilon: NonNegative | None = option(
+        None, "E", "Short for the policy rule max_epsilon. For `budget account` and scaffold, a new account's cap."
+    )
     min_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_accuracy.")
     max_gap: NonNegative | None = option(None, "GAP", "Short for max_class_gap and, with groups, max_group_gap.")
     min_robust_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_robust_accuracy.")
+
+
+def _not_blank(path: str) -> str:
+    """A shell variable that is not set must not turn an account off."""
+    if not path.strip():
+        raise ValueError("it should name a file")
+    return path
+
+
+class AccountOptions(Options):
+    """One budget across runs"""
+
+    account: Annotated[PathText, AfterValidator(_not_blank)] | None = option(
+        None, "FILE", "The running total of all runs on these people. A run that would pass its cap is refused."
+    )
 
 
 class HidingOptions(Options):
@@ -215,6 +232,11 @@ class MembershipOptions(Options):
         [], "NAME", "RMIA (the default), LiRA, P, S, R, D, Base (for language models) or all. Repeats."
     )
     references: Annotated[int, Field(ge=0, le=256)] = option(4, "N", "Reference models to train. They are cached.")
+
+    @property
+    def references_trained(self) -> int:
+        """The models that these attacks train as the target was trained."""
+        return 0 if self.attack and set(self.attack) <= {"p", "base", "d"} else self.references
 
 
 class CanaryOptions(Options):

@@ -374,6 +374,7 @@ class RunConfig:
     code: OwnCode = field(default_factory=OwnCode)
     runtime: Runtime = field(default_factory=Runtime, compare=False)
     encodes_as_if_private: bool = False  # Without privacy, it still takes a private run's encoding and architecture.
+    is_charged: bool = False  # To an account.
     query_key: int | None = field(default=None, repr=False)  # Lets a resumed run get the same noisy answers again.
 
     def with_options(self, **options: Any) -> Self:
@@ -398,7 +399,8 @@ class RunConfig:
             self.training.model_dump(),
             self.decision.model_dump(),
         ]
-        return json.dumps([*sections, self.seed, self.code.token, self.encodes_as_if_private], sort_keys=True)
+        others = [self.seed, self.code.token, self.encodes_as_if_private, self.is_charged]
+        return json.dumps([*sections, *others], sort_keys=True)
 
     @property
     def is_private(self) -> bool:

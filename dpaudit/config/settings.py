@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self, TypeVar, Union, cast, get_args, get_ori
 from pydantic import ValidationError, ValidationInfo, model_validator
 
 from dpaudit.config.commands import (
+    AccountOptions,
     AttackOptions,
     AuditOptions,
     BaselineOptions,
@@ -75,6 +76,7 @@ INPUT_PATHS = (
     "predictions",
     "policy",
     "against",
+    "account",
 )
 
 Group = TypeVar("Group", bound=Options)
@@ -87,6 +89,7 @@ class Settings(
     RecipeOptions,
     RemedyOptions,
     SaveOptions,
+    AccountOptions,
     BaselineOptions,
     DisparityOptions,
     PredictionOptions,
@@ -185,6 +188,7 @@ class Settings(
             seed=self.seed,
             code=code,
             runtime=self.section(Runtime),
+            is_charged=self.account is not None,
         )
         return config.with_options(optimizer="own") if code.optimizer else config
 
@@ -281,7 +285,11 @@ def _read_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     stored = without_rivals(stored, flags)
     for key in INPUT_PATHS:
         value = stored.get(key)
-        if isinstance(value, str) and not os.path.exists(value) and os.path.exists(path.parent / value):
+        if not isinstance(value, str) or not value.strip() or value.startswith("~"):
+            continue
+        is_here, is_beside = os.path.exists(value), os.path.exists(path.parent / value)
+        # A config's account must be the same one from any folder, also before its first run.
+        if (is_beside or not is_here) if key == "account" else (is_beside and not is_here):
             stored[key] = str(path.parent / value)
     return stored
 

@@ -10,8 +10,9 @@ for step in loop:
 loop.privacy.epsilon
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -27,6 +28,7 @@ from dpaudit.engine.collated import Collated
 from dpaudit.engine.devices import full_precision, keep_freed_memory, torch_seeded, with_weights_in_place
 from dpaudit.engine.graphs import Replayer
 from dpaudit.engine.guard import Guard, unwritten
+from dpaudit.engine.loop_account import charge_loop, reserved_in
 from dpaudit.engine.loop_state import Logbook, LoopPlan, saved_state
 from dpaudit.engine.mechanism import (
     DEFAULT_CLIP,
@@ -66,8 +68,8 @@ class PrivateLoop:
     meet. The caller never holds a batch or a gradient without noise, so cannot misuse one.
 
     Give `epsilon` or `sigma`, and `epochs` or `steps`. `records` says that the size of the data set is public;
-    otherwise it is counted with noise, within ε. `resume` takes the `state_dict()` of an interrupted loop. The other
-    options mean what they do for `train`.
+    otherwise it is counted with noise, within ε. `resume` takes the `state_dict()` of an interrupted loop. `account`
+    and the other options mean what they do for `train`.
 
     Under torchrun, or in a process group, every rank makes the same loop on the whole data set, and they share its
     steps. Afterwards, `accountant=loop` gives any audit the model's ε and recipe.
@@ -97,17 +99,24 @@ class PrivateLoop:
         engine: str = "auto",
         chunk_size: int | None = None,
         resume: Mapping[str, Any] | None = None,
+        account: str | os.PathLike[str] | None = None,
     ) -> None:
         amounts = {"epsilon": epsilon, "sigma": sigma, "delta": delta, "clip": clip, "epochs": epochs}
         counts = {"steps": steps, "batch_size": batch_size, "records": records}
         ranks = Ranks.join()
         leads = ranks is None or ranks.leads
-        with ranks.leaving_on_error() if ranks else nullcontext(), told_in_python(shows_warnings=leads):
+        with (
+            ranks.leaving_on_error() if ranks else nullcontext(),
+            told_in_python(shows_warnings=leads),
+            ExitStack() as held,
+        ):
             check_options(amounts, counts | {"chunk_size": chunk_size}, engine)
             check_parts(model, optimizer, loss)
             options = {name: float(value) for name, value in (amounts | counts).items() if value is not None}
             saved = saved_state(resume, model, options)
             steps_taken = saved.header.progress.steps if saved else 0
+            if account is not None and leads:
+                held.enter_context(reserved_in(os.fspath(account), options, is_resumed=bool(saved)))
             keep_freed_memory()
             device = trainable_parameters(model)[0].device
             data = Collated(dataset, collate, loss, device)
@@ -140,6 +149,8 @@ class PrivateLoop:
                     data.require_collated_apart(model)
                 if saved:
                     self.resume(steps_taken, attempt=0)
+                if account is not None and leads:
+                    charge_loop(self.privacy, steps_taken if saved else None, is_seeded=key is not None)
                 if ranks:
                     self.share_with(ranks)
             except BaseException as error:

@@ -105,6 +105,10 @@ def level_objection(levels: tuple[Level, ...], limit: float, point_estimates: bo
     return point_estimates or worst.least_error > tolerance, reason
 
 
+_TOTAL_DOUBTS = {
+    "account-lacks-model": "the model's training is not in this account",
+    "account-not-private": "the account lists a model without privacy",
+}
 _NO_GROUPS = "there are no groups; pass --group"
 _NO_BASELINE = "there is no baseline; pass --twin or --baseline"
 _NO_BASE = "the model that it was fine-tuned from is not known; name it with --backbone"
@@ -129,6 +133,15 @@ def privacy_figure(privacy: Privacy, value: float | None) -> Measure:
     if privacy.epsilon is None:
         return Measure(doubt=privacy.reason, fails=privacy.is_non_private)
     return Measure(value)
+
+
+def total_epsilon(privacy: Privacy) -> Measure:
+    """The account's total. The one that a model file holds may be out of date."""
+    total = privacy.account
+    if total is None or not total.is_current:
+        return Measure(doubt="there is no account; pass --account")
+    doubts = (_TOTAL_DOUBTS[each.code] for each in total.notices if each.code in _TOTAL_DOUBTS)
+    return Measure(total.epsilon, doubt=next(doubts, None))
 
 
 def lowest_accuracy(slices: list[Slice]) -> Measure:

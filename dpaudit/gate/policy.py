@@ -123,7 +123,7 @@ def _with_each_breakdown(figures: Figures, change: Callable[[Any], Any]) -> Figu
 # Evidence that cannot support a pass, however good the figures look.
 
 
-_ABOUT_EPSILON = {"max_epsilon", "max_delta", "max_epsilon_rise"}
+_ABOUT_EPSILON = {"max_epsilon", "max_delta", "max_epsilon_rise", "max_total_epsilon"}
 _ROWS_MISSING = "some rows may have been left out wrongly; see the warnings"
 # For each of these warnings, why no rule that is measured on the rows can pass.
 _REASONS = {
@@ -191,6 +191,7 @@ def loose_delta(privacy: Privacy) -> str | None:
 
 Limits = Mapping[str, float]
 FORBID = "forbid_caveats"
+TOTAL = "max_total_epsilon"
 SPANS_LIMIT = "the interval spans the limit"
 _ONE_DRAW = "it rests on one training run; `dpaudit audit` measures the spread between runs"
 _MULTIPLES = [2 ** (step / 6) for step in range(1, 61)]  # Of the test rows, up to about a thousand times.
@@ -222,7 +223,7 @@ class Policy:
         self.check_units(figures.headline)
         if figures.disparity and figures.disparity.by_label:
             return self._judge_each_label(figures, figures.disparity.by_label, counts_rows)
-        limits, sliced = dict(self.limits), figures.disparity
+        limits, sliced = {name: limit for name, limit in self.limits.items() if name != TOTAL}, figures.disparity
         if self.max_gap is not None and (sliced is None or sliced.by_class):
             limits["max_class_gap"] = self.max_gap
         if self.max_gap is not None and sliced and (sliced.gaps.group or not sliced.by_class):
@@ -242,6 +243,10 @@ class Policy:
             found = self._checks(own, as_whole(figures, title), [], counts_rows, _rows_of(figures))
             checks += [each.replace(scope=title) for each in found]
         return [*checks, self._check_caveats(figures.privacy)] if self.forbidden else checks
+
+    def judge_total(self, privacy: Privacy) -> Check:
+        """The rule on an account's total. `judge` leaves it out, since it is for a whole call, not for one model."""
+        return self._checks({TOTAL: self.limits[TOTAL]}, Figures(privacy), [], counts_rows=False)[0]
 
     def check_units(self, headline: Metric | None) -> None:
         """Refuse a gap or cost of 5 for a task whose gaps are fractions, since 5% was surely meant."""

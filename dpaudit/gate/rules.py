@@ -94,6 +94,12 @@ RULES = {
         is_share=False,
     ),
     "max_delta": Rule("privacy", lambda privacy: privacy_figure(privacy, privacy.delta), "δ."),
+    "max_total_epsilon": Rule(
+        "privacy",
+        measures.total_epsilon,
+        "The total of the --account. It is undecided without one, or if that leaves the model out.",
+        is_share=False,
+    ),
     "min_accuracy": _of_classes(lambda found: lowest_accuracy([found.overall]), "Overall accuracy."),
     "min_class_accuracy": _of_classes(
         lambda found: lowest_accuracy(found.by_class), "The worst class's accuracy.", "classes"

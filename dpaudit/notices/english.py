@@ -5,6 +5,9 @@ gives up to eight pairs of a name and its count.
 """
 
 WARNINGS = {
+    # Accounts.
+    "account-opened": "{file} did not exist, so it was opened as a new account: it has no cap, and no earlier runs.",
+    "account-unused": "{command} charges nothing to the account {file}, and no total covers what it shows.",
     # Text and tables.
     "encoding-guessed": "{file} is not UTF-8, so it was read as {encoding}. Use --encoding if names look wrong.",
     "title-rows": "Skipped {rows} title row(s) above the header on line {line} of {file}.",
@@ -376,6 +379,17 @@ CAVEATS = {
         "an earlier checkpoint or an average is."
     ),
     "noise-schedule": "The noise or sample rate changed during training; ε covers all of it, and the last is shown.",
+    # An account's total.
+    "account-scope": (
+        "The total covers the private models and noisy reports that the account lists. It does not cover twins, exact "
+        "figures, or choices that were made from them."
+    ),
+    "account-uncapped": (
+        "The account has no cap. Its total is a guarantee only for a limit that was settled before the first run."
+    ),
+    "account-seeded": "{runs:,} of its runs drew their noise from --seed, so whoever knows that can remove it.",
+    "account-not-private": "It lists {runs:,} model(s) without privacy. No total holds if one of them is shared.",
+    "account-lacks-model": "This model's training is not in the account, so the total leaves it out.",
     # Studies and budgets.
     "each-run": "ε is for each run. It covers neither the public data nor the choice of learning rates.",
     "chosen-on-private-data": (

@@ -47,11 +47,12 @@ def spent(history: History, delta: float) -> Spent:
     return rough if distribution is None else min(rough, Spent(distribution.epsilon(delta), "pld"))
 
 
-def privacy_curve(history: History, delta: float) -> list[tuple[float, float]]:
-    """(ε, δ) pairs that all hold, from ε = 0 to the one at this δ."""
+def privacy_curve(history: History, delta: float, dense_to: float = 15) -> list[tuple[float, float]]:
+    """(ε, δ) pairs that all hold, from ε = 0 to the one at this δ. They lie close together up to `dense_to`."""
     epsilon = spent(history, delta).epsilon
     if distribution := _distribution(history, delta):
-        return [(each, distribution.delta(each)) for each in np.linspace(0, min(epsilon, 15), 100)] + [(epsilon, delta)]
+        close_together = np.linspace(0, min(epsilon, dense_to), 100)
+        return [(each, distribution.delta(each)) for each in close_together] + [(epsilon, delta)]
     if _is_full_batch(history):
         return [(each, gaussian_delta(_full_batch_mu(history), each)) for each in np.linspace(0, epsilon + 1, 2000)]
     return [(_rough_bound(history, each).epsilon, each) for each in np.geomspace(delta, 0.6, 40)]

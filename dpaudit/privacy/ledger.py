@@ -8,7 +8,9 @@ The entries are immutable data, which files store. ε is computed from them, and
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,11 +20,12 @@ from scipy import special
 
 from dpaudit.errors import InputError
 from dpaudit.privacy import hidden_state
-from dpaudit.privacy.accounting import History, Spent, gaussian_mu, spent
+from dpaudit.privacy.accounting import History, Spent, gaussian_epsilon, gaussian_mu, spent
 from dpaudit.privacy.randomness import Randomness, keyed
 from dpaudit.record import Record
 
 _COUNT_SHARE = 0.005  # Of μ², for the number of rows or users.
+CHARGED_NAMES = 0.1  # Under an account, names take this much of their usual δ, so that many runs fit in one δ.
 
 
 class Contraction(Record):
@@ -122,6 +125,7 @@ class Budget:
     delta: float
     replaces: bool = False  # Whether a neighbour swaps one record for another.
     spent: Entries = ()  # What earlier stages have taken of it.
+    is_charged: bool = False  # To an account.
 
     @property
     def whole_mu(self) -> float:
@@ -140,6 +144,30 @@ class Budget:
     def after(self, entries: Entries) -> "Budget":
         """The budget once these entries are spent too."""
         return replace(self, spent=(*self.spent, *entries))
+
+
+def count_epsilon(budget: Budget) -> float:
+    """What counting the rows or users alone costs."""
+    return gaussian_epsilon(math.sqrt(_COUNT_SHARE) * budget.mu, budget.delta)
+
+
+_watched: ContextVar[list[Entry] | None] = ContextVar("watched", default=None)
+
+
+@contextmanager
+def watching(asked: list[Entry]) -> Iterator[None]:
+    """Add each query that any ledger answers in this block to `asked`. An account charges them if their run fails."""
+    token = _watched.set(asked)
+    try:
+        yield
+    finally:
+        _watched.reset(token)
+
+
+def note_asked(entry: Entry) -> None:
+    """Tell whoever is `watching`."""
+    if (asked := _watched.get()) is not None:
+        asked.append(entry)
 
 
 class OverspentError(RuntimeError):
@@ -326,7 +354,9 @@ class Ledger:
         A unit can add to `names_each` names of a histogram, and each has its chance.
         """
         delta = delta_share * (self.budget.delta - extra_delta(self.budget.spent))
+        delta *= CHARGED_NAMES if self.budget.is_charged else 1
         paid = self._enter(name, share, histograms, times, delta)
+        note_asked(paid.entry)
         query = _answering(paid, Randomness(keyed(self.seed, len(self.entries), name, paid.deviation)))
         if delta:
             query.threshold = 1 - paid.deviation * float(special.ndtri(delta / histograms / names_each))

@@ -5,12 +5,13 @@ A mechanism's (ε, δ) pairs bound what the best possible attack can do. A real 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
 
-from dpaudit.privacy.accounting import gaussian_mu, privacy_curve
+from dpaudit.privacy.accounting import History, gaussian_mu, privacy_curve
 from dpaudit.privacy.ledger import Entries, extra_delta, history_of
 
 _LEAST_DELTA = 1e-10  # μ holds for every δ down to this.
@@ -33,6 +34,28 @@ def risk_of(ledger: Entries, false_positive_rates: Sequence[float]) -> Risk:
     extra = extra_delta(ledger)
     pairs = [(epsilon - math.log1p(-extra), delta + extra) for epsilon, delta in pairs]
     return Risk(mu, min(_advantage(*pair) for pair in pairs), best_true_positive_rates(pairs, false_positive_rates))
+
+
+@lru_cache(maxsize=512)
+def dominating_mu(history: History, tail: float) -> float:
+    """A μ for which these steps are μ-Gaussian DP, but for a chance of `tail` that they give a record away.
+
+    At every false-positive rate, no test then has more power than `tail` plus (1 - `tail`) times the Gaussian's.
+    """
+    unsampled = math.sqrt(sum(steps / z**2 for z, _, steps in history))
+    growth, delta = _growth_and_delta(privacy_curve(history, tail / 2, dense_to=math.inf))
+    # Rates are taken as normal quantiles, from one so low that the power there is within the tail.
+    lowest = special.ndtri(tail / 4 / growth.max())
+    if not lowest > -37:
+        return unsampled
+    quantiles = np.linspace(lowest, 0, 20_000)
+    rates = special.ndtr(quantiles)
+    power = (np.outer(rates, growth) + delta).min(1)
+    # Both curves are symmetric, so the half up to their diagonal decides. Power rises with the rate, so it is enough
+    # to hold the power at each rate to the Gaussian's at the rate before.
+    is_in_half = (rates + power <= 1)[:-1]
+    needed = special.ndtri(np.clip((power[1:] - tail) / (1 - tail), 0, 1)) - quantiles[:-1]
+    return min(unsampled, float(needed[is_in_half].max(initial=0.0)))
 
 
 def risk_of_pair(epsilon: float, delta: float, false_positive_rates: Sequence[float]) -> Risk:

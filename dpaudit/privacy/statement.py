@@ -26,6 +26,17 @@ class StagePrivacy(Record):
     cumulative_ledger: Entries = Field(alias="borne_ledger")
 
 
+class Total(Record):
+    """An account's running total. `notices` say what it does not cover."""
+
+    epsilon: float
+    delta: float
+    cap: float | None
+    runs: int
+    notices: list[Notice]
+    is_current: bool = True  # A model file holds the total of the moment when it was trained.
+
+
 class Privacy(Record):
     """What is known of a model's privacy. `reason` says why `epsilon` is null."""
 
@@ -47,6 +58,7 @@ class Privacy(Record):
     stages: list[StagePrivacy] | None = None
     history: History | None = None  # The ledger's Poisson entries, from which any accountant can recompute ε.
     reason: str | None = None
+    account: Total | None = None  # Of all runs on these people.
 
     @model_validator(mode="after")
     def _has_both(self) -> Self:
@@ -90,6 +102,10 @@ class Privacy(Record):
     def cumulative_ledgers(self) -> list[Entries]:
         """For each stage, all that has been spent on its people by its end."""
         return [stage.cumulative_ledger for stage in self.stages or ()] or [self.ledger or ()]
+
+    def own_ledgers(self) -> tuple[Entries, ...]:
+        """For each stage, what it alone spent."""
+        return tuple(stage.ledger for stage in self.stages or ()) or (self.ledger or (),)
 
     def with_caveats(self, *added: Notice) -> "Privacy":
         """A copy that also has these caveats, each once."""

@@ -49,6 +49,14 @@ class AuditResult(Result):
 Section = TypeVar("Section")
 
 
+def further_runs(settings: Settings, needs_spread: bool) -> int:
+    """The private models that an audit trains beside its subject."""
+    has_baseline = settings.baseline or settings.twin or "twin" not in settings.skip
+    usual = SPREAD_RUNS if needs_spread and has_baseline else CAUSE_RUNS if settings.explain else 1
+    runs = settings.seeds if settings.seeds and settings.seeds > 1 else usual
+    return runs - 1 + settings.remedy + settings.membership * settings.references_trained
+
+
 def audit_subject(
     subject: Subject,
     settings: Settings,

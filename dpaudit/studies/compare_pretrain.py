@@ -23,6 +23,7 @@ from dpaudit.evaluation.partitions import Partition, partitions_of
 from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import Slice, breakdown, large_enough, overall, worst_slice
 from dpaudit.models.classifier import Classifier
+from dpaudit.privacy.charging import Price
 from dpaudit.record import Interval, Record
 from dpaudit.results import Result
 from dpaudit.studies.measuring import Measure, Measured
@@ -33,6 +34,7 @@ from dpaudit.training.executor import Outcome
 from dpaudit.training.fit import Fitted
 from dpaudit.training.inputs import Inputs
 from dpaudit.training.plan import plan_fit
+from dpaudit.training.price import prices_of
 from dpaudit.training.runs import Prepared, Run, run_many
 from dpaudit.training.start import Donor, Start, starting_point
 
@@ -219,6 +221,9 @@ class _Tuning(Run):
         lr = float(f"{(plan.recipe.lr or 0.0) * factors[self.rung]:.3g}")
         return Prepared(plan.with_recipe(lr=lr), dataset, self.config)
 
+    def prices(self) -> list[Price]:
+        return prices_of(self.config, "study")
+
 
 def _rates(arms: tuple[_Arm, _Arm], given: tuple[float | None, float | None], config: RunConfig) -> list[float]:
     """Each arm's learning rate: as given, or else the best of three."""
@@ -256,6 +261,9 @@ class _ArmRun(Run):
     def prepare(self) -> Prepared:
         config = self.config.for_repeat(self.repeat)
         return Prepared.of(self.arm.start(config, self.repeat), config)
+
+    def prices(self) -> list[Price]:
+        return prices_of(self.config, "study")
 
 
 def _measured(runs: list[_ArmRun], config: RunConfig) -> list[Measured]:

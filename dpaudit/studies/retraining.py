@@ -11,6 +11,7 @@ from dpaudit.engine.mechanism import DEFAULT_EPSILON
 from dpaudit.errors import DivergedError, InputError
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.subject import Repeat, Subject
+from dpaudit.privacy.charging import Price
 from dpaudit.studies.measuring import Measure, Measured
 from dpaudit.training.mechanisms.base import Mechanism
 from dpaudit.training.plan import FitSpec
@@ -39,6 +40,10 @@ class _Retraining(Run):
     def prepare(self) -> Prepared:
         seed = self.template.config.audit_seed * 1000 + 100 + self.rerun.repeat
         return self.template.derive(lambda plan: rerun_plan(plan, self.rerun, seed, self.epsilon))
+
+    def prices(self) -> list[Price]:
+        noise = self.template.plan.mechanism.noise
+        return [Price(self.epsilon, noise.delta, "study")] if noise and self.rerun.arm == "private" else []
 
 
 def retrain(

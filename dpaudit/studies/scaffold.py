@@ -1,6 +1,6 @@
-"""`scaffold`: a config and a policy to start from, with a guess at what each column is for.
+"""`scaffold`: a config, a policy and an account to start from, with a guess at what each column is for.
 
-Both files hold column names and options, and no value or count from the rows.
+The files hold column names and options, and no value or count from the rows.
 """
 
 import json
@@ -13,7 +13,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from dpaudit import notices
+from dpaudit.audits.account import account_for
 from dpaudit.config.run import DataConfig
+from dpaudit.config.settings import Settings
 from dpaudit.data.diagnostics import FEW_REPEATS, is_code, names_identifier, names_person, repeats
 from dpaudit.data.loading import is_builtin, is_table, load_dataset, read_source
 from dpaudit.data.table import Table, header_key
@@ -42,12 +44,16 @@ class ScaffoldResult(Result):
     command: Literal["scaffold"] = "scaffold"
     config: str
     policy: str
+    account: str
+    cap: float | None
     guesses: list[str]  # What the user should check.
     shows_private_data: ClassVar[bool] = False
 
 
-def scaffold(spec: DataConfig, folder: str | None) -> ScaffoldResult:
-    """Look at the data, and write both files. Neither may exist yet."""
+def scaffold(settings: Settings) -> ScaffoldResult:
+    """Look at the data, and write the files. Only the account may exist already, and then it is kept."""
+    spec, folder = settings.section(DataConfig), settings.out
+    account = settings.account or os.path.join(folder or "", "account.json")
     config, policy = (os.path.join(folder or "", name) for name in ("config.yaml", "policy.yaml"))
     if not spec.names_data or spec.data == "-":
         raise InputError("Name the data to start from with --data FILE.")
@@ -55,10 +61,12 @@ def scaffold(spec: DataConfig, folder: str | None) -> ScaffoldResult:
         raise InputError(f"{existing[0]} exists already. Move it, or name another folder with --out.")
     roles = _roles(spec)
     has_groups = bool(roles.groups if roles else read_source(spec.data, spec).main.groups)
-    write_atomically(config, _config(spec, roles, config).encode())
+    cap = account_for(settings.replace(account=account), may_open=True).cap
+    write_atomically(config, _config(spec, roles, config, account).encode())
     write_atomically(policy, _policy(has_groups, roles, TASKS[roles.task if roles else spec.task]).encode())
     privacy = Privacy.unknown("nothing was trained")
-    return ScaffoldResult(config=config, policy=policy, guesses=_guesses(spec, roles), privacy=privacy)
+    guesses = _guesses(spec, roles)
+    return ScaffoldResult(config=config, policy=policy, account=account, cap=cap, guesses=guesses, privacy=privacy)
 
 
 @dataclass(frozen=True)
@@ -202,7 +210,7 @@ def _refusal(roles: _Roles, spec: DataConfig) -> str | None:
     return None
 
 
-def _config(spec: DataConfig, roles: _Roles | None, path: str) -> str:
+def _config(spec: DataConfig, roles: _Roles | None, path: str, account: str) -> str:
     def located(name: str) -> str:
         return _quoted(name if is_builtin(name) or os.path.isabs(name) else os.path.relpath(name, Path(path).parent))
 
@@ -231,6 +239,7 @@ def _config(spec: DataConfig, roles: _Roles | None, path: str) -> str:
         "# seeds: 3  # Judge the recipe over several runs, which makes the verdict steadier.",
         "# min_cell: 10  # Hide slices with fewer rows from reports.",
         "policy: policy.yaml",
+        f"account: {located(account)}  # Every private run on these people adds to its total.",
     ]
     return "\n".join(lines) + "\n"
 
@@ -279,6 +288,7 @@ def _policy(has_groups: bool, roles: _Roles | None, task: Task) -> str:
     lines = [
         "# Each limit is an example, and none comes from your data. Set your own.",
         "max_epsilon: 3",
+        "# max_total_epsilon: 10  # Of all runs in the account.",
         "forbid_caveats: [seeded, columns-from-data]",
         "min_slice_size: 100  # Smaller slices are listed and left out, since their intervals would decide nothing.",
     ]

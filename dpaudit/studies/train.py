@@ -23,6 +23,7 @@ from dpaudit.evaluation.predict import Network
 from dpaudit.evaluation.slices import Slice, overall
 from dpaudit.evaluation.subject import Subject
 from dpaudit.files import heads_beside, previous_of, private_beside
+from dpaudit.privacy.charging import open_tab
 from dpaudit.privacy.risk import risk_of
 from dpaudit.record import Record
 from dpaudit.results import Result
@@ -53,7 +54,11 @@ def train_from(
     """Train the start's model, perhaps in place, by `plan` if one is made. `saving` only lets the run be resumed."""
     spec = plan or plan_fit(start, config)
     privacy = spec.privacy()  # Before the work, so that a run whose ε cannot be given is never made.
-    fitted = fit(spec, saving=saving, ranks=ranks)
+    fitted = fit(spec, saving=saving, ranks=ranks, on_start=lambda loop: spec.charge(is_resumed=loop.steps_taken > 0))
+    if tab := open_tab():
+        if privacy.is_non_private:
+            tab.charge_without_privacy(saving.out if saving else None)
+        privacy = privacy.replace(account=tab.total().replace(is_current=False))
     layout = start.dataset.layout.with_optional(decision=spec.model.spec.layout.decision)
     start = replace(start, dataset=replace(start.dataset, layout=layout))
     if fitted.was_seeded:

@@ -30,7 +30,7 @@ from dpaudit.models.model_files import factory_file
 from dpaudit.version import __version__
 
 Entry = dict[str, np.ndarray]
-_LAYOUT = 4  # Raised whenever entries hold something new, so that older ones are passed over.
+_LAYOUT = 5  # Raised whenever entries hold something new, so that older ones are passed over.
 
 
 class Keys:

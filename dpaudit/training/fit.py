@@ -71,11 +71,13 @@ def fit(
     saving: SaveOptions | None = None,
     watch: Observer | None = None,
     ranks: Ranks | None = None,
+    on_start: Observer | None = None,
 ) -> Fitted:
     """Train `spec.model` in place, by any mechanism.
 
     With `saving`, a private run saves itself now and then, so that it can be resumed. `watch` sees every step.
     The other `ranks` of a private run are in `help_to_train`, and this is rank 0.
+    `on_start` is called once every check has passed, before the first step. An account is charged there.
     """
     saving = saving or SaveOptions()
     is_resumable = spec.mechanism.noise is not None and spec.mechanism.may_be_saved_midway
@@ -96,6 +98,8 @@ def fit(
             ranks.from_leader((spec.model.spec, spec.mechanism))
         loop = loop_for(spec, inputs, ranks)
         saver = open_saver(loop, spec, saving) if is_resumable else None
+        if on_start:
+            on_start(loop)
         if ranks:
             loop.share_with(ranks)
         # The trained weights would be no key for an unbroken run: their last digits depend on the number of ranks.

@@ -21,7 +21,8 @@ from dpaudit.training.start import starting_point
 def agreed_config(config: RunConfig, ranks: Ranks) -> RunConfig:
     """The config with rank 0's key for queries. Ranks may differ in their runtime, and in where the data lies."""
     sections = [each for each in json.loads(config.key()) if isinstance(each, dict)]
-    options = {name: value for section in sections for name, value in section.items()} | {"seed": config.seed}
+    options = {name: value for section in sections for name, value in section.items()}
+    options |= {"seed": config.seed, "account": config.is_charged}
     ranks.require_same({"--" + name.replace("_", "-"): value for name, value in options.items()})
     return replace(config, query_key=ranks.from_leader(config.query_key))
 

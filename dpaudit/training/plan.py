@@ -22,6 +22,7 @@ from dpaudit.errors import InputError, brief
 from dpaudit.models.classifier import Classifier, ModelSpec, build_classifier
 from dpaudit.models.model_files import load_object
 from dpaudit.notices import Notice
+from dpaudit.privacy.charging import Kind, Price, Spend, charge, expect, unit_of
 from dpaudit.privacy.ledger import Budget, Entries, Ledger, Reservation, spent_by
 from dpaudit.privacy.randomness import keyed
 from dpaudit.privacy.statement import Privacy
@@ -155,6 +156,23 @@ class FitSpec:
         privacy = privacy.with_known(user_column=self.user_column)
         privacy = privacy.with_caveats(*self.caveats, *mechanism.caveats())
         return privacy if self.seed is None else privacy.with_caveats(notices.caveat("seeded"))
+
+    def charge(self, kind: Kind = "model", is_resumed: bool = False) -> None:
+        """Pay any account for this plan. A run without noise has no ε to pay."""
+        noise = self.mechanism.noise
+        if not (noise and noise.multiplier):
+            return
+        stages = self.inherited.stages if self.inherited.spent else ()
+        spend = Spend(
+            ledger=(*self.preprocessing, self.mechanism.entry()),
+            delta=noise.delta,
+            unit=unit_of(self.user_column),
+            kind=kind,
+            earlier=tuple(stage.ledger for stage in stages if stage.ledger),
+            is_seeded=self.seed is not None and kind == "model",
+            is_resumed=is_resumed,
+        )
+        charge(spend)
 
     def afresh(self, mechanism: Mechanism, seed: int, rows: Rows | None = None) -> "FitSpec":
         """A plan for another model of the same kind, as this one could have begun."""
@@ -335,7 +353,9 @@ def budget_for(spec: FitSpec, config: RunConfig) -> Budget:
     with notices.ignored():
         noised = mechanism.with_noise(config.privacy, spec.model.spec, ())
     assert noised.noise is not None
-    return budget_on_top(config, spent_by((noised.entry(),), noised.noise.delta).epsilon, mechanism.units)
+    epsilon = spent_by((noised.entry(),), noised.noise.delta).epsilon
+    expect(Price(epsilon, noised.noise.delta))
+    return budget_on_top(config, epsilon, mechanism.units)
 
 
 def prepared(spec: FitSpec, budget: Budget, seed: int | None, wanted: Wanted) -> FitSpec:

@@ -130,7 +130,9 @@ def _privacy_options(spec: FitSpec) -> str:
 
 def with_query_key(config: RunConfig, saving: SaveOptions) -> RunConfig:
     """The config with the key of the run to resume, or else with a new one."""
-    if saving.resume and saving.out and resume_path(saving.out).exists():
+    if saving.out and resume_path(saving.out).exists() and (saving.resume or config.is_private):
+        if not saving.resume:  # Before any query is asked.
+            raise _unfinished(resume_path(saving.out))
         saved = open_model_file(str(resume_path(saving.out)), trust=False).extras
         if str(saved.get(_QUERY_KEY)).isdigit():  # Otherwise resuming will say what is wrong.
             return replace(config, query_key=int(saved[_QUERY_KEY]))
@@ -149,5 +151,9 @@ def open_saver(loop: PrivateLoop, spec: FitSpec, saving: SaveOptions) -> Saver |
     elif saving.resume:
         notices.warn("nothing-to-resume", file=path)
     elif path.exists():
-        raise InputError(f"{path} holds an unfinished run. Pass --resume to finish it, or delete it to start again.")
+        raise _unfinished(path)
     return saver
+
+
+def _unfinished(path: Path) -> InputError:
+    return InputError(f"{path} holds an unfinished run. Pass --resume to finish it, or delete it to start again.")

@@ -15,7 +15,7 @@ outcomes = run_many(runs, config.runtime, "Training")
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -26,6 +26,7 @@ from dpaudit.engine.devices import find_device, has_bfloat16
 from dpaudit.models.classifier import ModelSpec, build_classifier
 from dpaudit.models.model_files import call_factory, is_factory
 from dpaudit.notices import Notice
+from dpaudit.privacy.charging import Price, Spend, charge, collecting, open_tab, reserved
 from dpaudit.training import cache
 from dpaudit.training.executor import Outcome, execute
 from dpaudit.training.fit import Fitted, fit
@@ -33,6 +34,7 @@ from dpaudit.training.plan import FitSpec, plan_fit
 from dpaudit.training.start import Start
 
 _WARNINGS = TypeAdapter(tuple[Notice, ...])
+_SPENDS = TypeAdapter(list[Spend])
 
 
 class Prepared(NamedTuple):
@@ -56,10 +58,23 @@ class Run(ABC):
     """
 
     measure: Callable[[Prepared, Fitted], Any]
+    is_on_public_rows: ClassVar[bool] = False  # Then no account is charged.
 
     @abstractmethod
     def prepare(self) -> Prepared:
         """Build the model and its plan."""
+
+    def prices(self) -> list[Price]:
+        """What an account holds for it beforehand. Its real cost is charged in any case, before its outcome is seen."""
+        return []
+
+
+class _Done(NamedTuple):
+    """What a job hands back. A run that fails has spent something too."""
+
+    value: Any
+    error: BaseException | None
+    spends: list[Spend]
 
 
 def run_many(
@@ -73,6 +88,7 @@ def run_many(
 
     Each run is kept in the cache as soon as it ends. An error of the `tolerated` type is that run's outcome, and is not
     kept; any other is raised at once. Runs that are not `cached` may measure anything that can be pickled.
+    An account is charged for each private run once, whether it is trained now or comes from the cache.
     """
     keys: list[str] = []
     found: dict[str, Outcome] = {}
@@ -87,18 +103,25 @@ def run_many(
         keys.append(key)
         if key in found or key in missing:
             continue
-        if cached and (outcome := _load(key)):
-            found[key] = outcome
+        if cached and (loaded := _load(key)):
+            found[key], spends = loaded
+            for spend in spends:
+                charge(spend)
         else:
             missing[key] = run
     # A worker is sent all runs at once, so that what they share is sent only once. A job is a run's key.
     jobs = list(missing)
-    for index, outcome in execute(_train_and_measure, missing, jobs, runtime, title):
-        if outcome.error and not isinstance(outcome.error, tolerated):
-            raise outcome.error
-        if cached and not outcome.error:
-            cache.store(jobs[index], outcome.value | {"warnings": np.array(_WARNINGS.dump_json(outcome.warnings))})
-        found[jobs[index]] = outcome
+    with reserved([price for run in missing.values() for price in run.prices()] if open_tab() else []):
+        for index, job in execute(_train_and_measure, missing, jobs, runtime, title):
+            value, failure, spends = job.value or _Done(None, job.error, [])
+            for spend in spends:
+                charge(spend)
+            if failure and not isinstance(failure, tolerated):
+                raise failure
+            if cached and not failure:
+                notes = {"warnings": _WARNINGS.dump_json(job.warnings), "spends": _SPENDS.dump_json(spends)}
+                cache.store(jobs[index], value | {name: np.array(text) for name, text in notes.items()})
+            found[jobs[index]] = Outcome(error=failure) if failure else Outcome(value, job.warnings)
     return [found[key] for key in keys]
 
 
@@ -109,18 +132,27 @@ def _precision_of(runtime: Runtime) -> str:
     return "float32"
 
 
-def _load(key: str) -> Outcome | None:
+def _load(key: str) -> tuple[Outcome, list[Spend]] | None:
     entry = cache.load(key)
     if not entry:
         return None
     warnings = _WARNINGS.validate_json(entry.pop("warnings").item())
-    return Outcome(entry, warnings, is_reused=True)
+    spends = _SPENDS.validate_json(entry.pop("spends").item())
+    return Outcome(entry, warnings, is_reused=True), spends
 
 
-def _train_and_measure(runs: dict[str, Run], key: str) -> Any:
-    run = runs[key]
-    prepared = run.prepare()
-    return run.measure(prepared, fit(prepared.plan))
+def _train_and_measure(runs: dict[str, Run], key: str) -> _Done:
+    """A worker may not reach the account, so it only notes what is spent."""
+    run, value, error = runs[key], None, None
+    spends: list[Spend] = []
+    try:
+        with collecting(spends):
+            prepared = run.prepare()
+            plan = replace(prepared.plan, user_column=prepared.dataset.user_column)
+            value = run.measure(prepared, fit(prepared.plan, on_start=lambda _: plan.charge("study")))
+    except Exception as raised:  # `run_many` says which errors are tolerated.
+        error = raised
+    return _Done(value, error, [] if run.is_on_public_rows else spends)
 
 
 @dataclass(frozen=True)

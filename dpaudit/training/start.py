@@ -23,6 +23,7 @@ from dpaudit.models.classifier import Classifier, build_classifier, output_layer
 from dpaudit.models.hub import RECORD
 from dpaudit.models.model_files import ModelFile, is_factory, open_model_file
 from dpaudit.privacy.accounting import spent
+from dpaudit.privacy.charging import Price, expect
 from dpaudit.privacy.ledger import Budget, Entries, spent_by
 from dpaudit.privacy.randomness import Randomness, keyed
 from dpaudit.privacy.statement import default_delta, foreign_privacy, history_behind, refuse_accountant
@@ -60,6 +61,7 @@ class Donor(NamedTuple):
 
 _LEAST_LEFT = 0.04  # Of μ². With less, a new stage would have over five times the noise of a whole run.
 _LEAST_SURVEYED_EPSILON = 1.0  # Under --sigma. With less, few classes could be named.
+_SURVEY_OF_LEAST = 0.5  # The ε that a survey takes of that, at most.
 
 
 def _delta(config: RunConfig, units: int | None) -> float:
@@ -69,7 +71,8 @@ def _delta(config: RunConfig, units: int | None) -> float:
 def budget_of(config: RunConfig, earlier: Entries, units: int | None) -> Budget:
     """That of the target ε, less what `earlier` stages spent. `units` is None until they are counted."""
     delta = _delta(config, units)
-    budget = Budget(config.privacy.epsilon or DEFAULT_EPSILON, delta, MECHANISMS[config.mechanism].replaces, earlier)
+    replaces = MECHANISMS[config.mechanism].replaces
+    budget = Budget(config.privacy.epsilon or DEFAULT_EPSILON, delta, replaces, earlier, config.is_charged)
     if earlier and budget.mu**2 < _LEAST_LEFT * budget.whole_mu**2:
         raise InputError(
             f"Earlier training has spent ε = {spent_by(earlier, delta).epsilon:.3g} already, which leaves too little "
@@ -81,7 +84,8 @@ def budget_of(config: RunConfig, earlier: Entries, units: int | None) -> Budget:
 
 def budget_on_top(config: RunConfig, epsilon: float, units: int | None) -> Budget:
     """For a run that names its noise: queries take their usual shares of `epsilon`, on top of what its steps cost."""
-    return Budget(max(epsilon, 1e-6), _delta(config, units), MECHANISMS[config.mechanism].replaces)
+    replaces = MECHANISMS[config.mechanism].replaces
+    return Budget(max(epsilon, 1e-6), _delta(config, units), replaces, is_charged=config.is_charged)
 
 
 def survey_for(config: RunConfig, earlier: Entries, has_columns: bool) -> Survey | None:
@@ -97,6 +101,7 @@ def survey_for(config: RunConfig, earlier: Entries, has_columns: bool) -> Survey
         # The model is not known yet, and with it the usual recipe.
         sample_rate, steps = rough_schedule(config.training, units, has_columns)
         epsilon = spent(((config.privacy.sigma, sample_rate, steps),), _delta(config, units)).epsilon
+        expect(Price(max(epsilon, _SURVEY_OF_LEAST), _delta(config, units)))
         return budget_on_top(config, max(epsilon, _LEAST_SURVEYED_EPSILON), units)
 
     return Survey(budget_for, keyed(seed_for_queries(config), "survey"), config.privacy.records)

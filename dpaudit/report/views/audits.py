@@ -13,6 +13,7 @@ from dpaudit.audits.fnr import Advice, Fnr, Signal
 from dpaudit.audits.membership import Membership
 from dpaudit.audits.secret_canaries import Memorisation
 from dpaudit.evaluation.roc import RATES, Separation
+from dpaudit.privacy.account import Charge
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, decimals, number, percent, span
 from dpaudit.report.views.common import by_columns, slice_sets, slice_table
@@ -259,9 +260,24 @@ _COMPARED = {
 }
 
 
+_CHARGED = {"model": "a model", "study": "a study's run", "report": "a noisy report", "earlier": "an earlier stage"}
+
+
+def _runs_table(runs: list[Charge]) -> Table:
+    rows = []
+    for run in runs:
+        what = run.file or _CHARGED[run.kind]
+        what += "" if run.status == "finished" else f" ({run.status})"
+        own = ["none", "–"] if run.epsilon is None else [rounded_up(run.epsilon), f"{run.delta:g}"]
+        rows.append([run.time.removesuffix(" UTC"), run.command, what, *own])
+    return Table(["Time (UTC)", "Command", "For", "Own ε", "At δ"], rows, labels=3, whole=True)
+
+
 def budget_blocks(result: BudgetResult) -> list[Block]:
     """The figures, and what they assume."""
     found: list[Block] = [Heading(f"Budget: {result.kind}"), Text(result.summary)]
+    if result.runs:
+        found.append(_runs_table(result.runs))
     if rows := [
         [name, f"{value:.3g}"] for field, name in _COMPARED.items() if (value := getattr(result, field)) is not None
     ]:

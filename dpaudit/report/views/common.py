@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dpaudit.errors import listing
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice, worst_first
-from dpaudit.privacy.statement import Privacy, StagePrivacy
+from dpaudit.privacy.statement import Privacy, StagePrivacy, Total
 from dpaudit.report.blocks import (
     Block,
     Bullets,
@@ -44,11 +44,26 @@ def guarantee(privacy: Privacy) -> str:
     return f"ε = {rounded_up(privacy.epsilon)} at δ = {privacy.delta:g}, for each {privacy.unit}{column}{neighbours}."
 
 
+def total_blocks(total: Total | None) -> list[Block]:
+    """An account's total, if there is one, with what it leaves out."""
+    if total is None:
+        return []
+    figure = f"ε = {rounded_up(total.epsilon)} at δ = {rounded_up(total.delta)}"
+    cap = "" if total.cap is None else f", of a cap of {total.cap:g}"
+    text = f"The account's {total.runs:,} run(s) total {figure}{cap}."
+    if not total.is_current:
+        text = f"When it was trained, its account's {total.runs:,} run(s) totalled {figure}{cap}."
+        text += " --account gives today's total."
+    return [Text(text, "strong"), Bullets([each.text for each in total.notices], "quiet")]
+
+
 def privacy_blocks(privacy: Privacy) -> list[Block]:
-    """The guarantee, with its settings and caveats."""
+    """The guarantee, with its settings and caveats, and then the total of any account."""
     lead: list[Block] = [Heading("Privacy"), Text(guarantee(privacy), "strong")]
+    if privacy.accountant == "gdp":  # The result is the total itself.
+        return [lead[0], *total_blocks(privacy.account)]
     if privacy.epsilon is None:
-        return [*lead, Bullets(privacy.caveats, "quiet")]
+        return [*lead, Bullets(privacy.caveats, "quiet"), *total_blocks(privacy.account)]
     details = {
         "noise multiplier": privacy.noise_multiplier,
         "clip norm": privacy.max_grad_norm,
@@ -61,6 +76,7 @@ def privacy_blocks(privacy: Privacy) -> list[Block]:
         Text(f"({', '.join([*known, f'accountant {privacy.accountant}'])})", "quiet"),
         *(Text(_stage_text(position, stage)) for position, stage in enumerate(privacy.stages or (), 1)),
         Bullets(privacy.caveats, "quiet"),
+        *total_blocks(privacy.account),
     ]
 
 

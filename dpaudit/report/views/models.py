@@ -144,11 +144,18 @@ def _ledger_table(ledger: Entries) -> Table:
     return Table(["Entry", "Noise multiplier", "Sample rate", "Steps", "Own δ"], rows, whole=True)
 
 
+def _cap_text(result: ScaffoldResult) -> str:
+    if result.cap is not None:
+        return f"Its cap is ε = {result.cap:g}."
+    return f"To cap it, run `dpaudit budget account --account {result.account} --max-epsilon E` before the first."
+
+
 def scaffold_blocks(result: ScaffoldResult) -> list[Block]:
     """The files, the guesses in them, and the next command."""
     found: list[Block] = [
         Heading("Scaffold"),
         Text(f"Wrote {result.config} and {result.policy}, with no value from the rows."),
+        Text(f"Every private run by that config is charged to {result.account}. {_cap_text(result)}"),
     ]
     if result.guesses:
         found += [Text("Check these guesses:"), Bullets(result.guesses)]

@@ -5,7 +5,7 @@ from dpaudit.evaluation.slices import Slice, large_enough
 from dpaudit.notices.english import USUAL_CAVEATS
 from dpaudit.privacy.statement import Privacy
 from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text
-from dpaudit.report.views.common import gate_blocks, guarantee
+from dpaudit.report.views.common import gate_blocks, guarantee, total_blocks
 from dpaudit.stats import clearly_above
 from dpaudit.studies.audit import AuditResult
 from dpaudit.tasks import METRICS
@@ -68,7 +68,8 @@ def _privacy(privacy: Privacy) -> list[Block]:
     """Without the caveats that every private model has, which the page and the card list."""
     usual = {each.text for each in privacy.notices if each.code in USUAL_CAVEATS}
     caveats = [text for text in privacy.caveats if text not in usual]
-    return [Heading("Privacy"), Text(guarantee(privacy), "strong"), Bullets(caveats, "quiet")]
+    own: list[Block] = [Heading("Privacy"), Text(guarantee(privacy), "strong"), Bullets(caveats, "quiet")]
+    return own + total_blocks(privacy.account)
 
 
 def _where_the_rest_is(result: AuditResult) -> str:

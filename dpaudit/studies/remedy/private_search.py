@@ -23,7 +23,7 @@ from dpaudit.errors import InputError
 from dpaudit.evaluation.predict import predict
 from dpaudit.models.classifier import Classifier
 from dpaudit.privacy.accounting import gaussian_epsilon
-from dpaudit.privacy.ledger import Entries, Ledger, Query
+from dpaudit.privacy.ledger import Entries, Ledger, Query, note_asked
 from dpaudit.privacy.randomness import keyed
 from dpaudit.studies.remedy.candidates import TUNED, UNCHANGED, Remedy, goal_for, remedies_for
 from dpaudit.studies.remedy.public_search import Attempt, Choice, short_steps, usual_plan
@@ -289,6 +289,7 @@ class PrivateSearch:
             # Entered first, since a run that fails has been seen too.
             for entry in (*plan.preprocessing, plan.mechanism.entry()):
                 self.runs += (entry.replace(name=f"search: {entry.name}, {remedy.name}", is_preprocessing=True),)
+            note_asked(self.runs[-1])
             fit(plan, f"Trying {remedy.name}")
             self.trained[key] = plan, budget.epsilon
         return self.trained[key]

@@ -23,7 +23,9 @@ from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.predict import predict
 from dpaudit.evaluation.slices import breakdown, large_enough, overall, worst_slice
 from dpaudit.evaluation.subject import Subject
+from dpaudit.privacy.charging import Spend, charge, unit_of
 from dpaudit.privacy.ledger import extra_delta, spent_by
+from dpaudit.privacy.statement import USUAL_DELTA
 from dpaudit.studies.public_data import require_disjoint
 from dpaudit.studies.remedy.candidates import UNCHANGED, Judge, Remedy, errors_for
 from dpaudit.studies.remedy.private_search import PrivateSearch
@@ -66,6 +68,9 @@ def find_remedy(
     choice = search.choose()
     settings = settings.replace(goal=choice.goal)
     if before and not choice.winner:
+        if spent := choice.spent or start.dataset.ledger:  # No new model has it in its ledger.
+            delta = before.privacy.delta or USUAL_DELTA
+            charge(Spend(ledger=spent, delta=delta, unit=unit_of(start.dataset.user_column), kind="study"))
         return _repair(choice, {}, before, before, attack, settings, saving, is_new=False), before, None
     remedy = choice.winner.remedy if choice.winner else UNCHANGED
     final_start, plan = search.final(remedy)

@@ -24,11 +24,13 @@ from dpaudit.data.kinds import kind_of
 from dpaudit.data.loading import load_source, training_dataset
 from dpaudit.errors import InputError, suggest
 from dpaudit.files import check_outputs
+from dpaudit.privacy.charging import Price, open_tab
 from dpaudit.studies.measuring import Measure
 from dpaudit.studies.public_data import pretrain, shifted, split_public, start_from_donor
 from dpaudit.tasks import task_of
 from dpaudit.training.building import new_model
 from dpaudit.training.plan import as_if_chosen, schedule_fit
+from dpaudit.training.price import prices_of
 from dpaudit.training.runs import Prepared, Run
 from dpaudit.training.start import Donor, Start, starting_point
 
@@ -61,6 +63,9 @@ def grid_points(settings: Settings, seeds: int) -> list[GridPoint]:
         check_outputs(settings.report, own.inputs_read())
         if len(own.shift) > 1:
             raise InputError("A sweep's run takes one shift. List several under `grid`.")
+    if tab := open_tab():
+        prices = [price for _, own in expanded for price in prices_of(own.run_config(), "study")]
+        tab.require_room(prices * seeds, may_be_cached=True)
     keeps_sources = any(own.init for _, own in expanded)
     # If any point needs public rows, all give them up, so that they train on the same private ones.
     sets_public_aside = any(own.shift for _, own in expanded)
@@ -130,6 +135,9 @@ class _Seed(Run):
             # Points must differ in nothing but their settings.
             config = replace(config, encodes_as_if_private=self.data.public is None)
         return Prepared.of(self.data.start(config), config)
+
+    def prices(self) -> list[Price]:
+        return prices_of(self.config, "study")
 
 
 @dataclass(frozen=True, kw_only=True)
