@@ -172,9 +172,7 @@ class GateOptions(Options):
 
     policy: PathText | None = option(None, "FILE", "A YAML file of rules that set the exit code.")
     point_estimates: bool = option(False, "", "Judge rules by estimates instead of whole intervals.")
-    max_epsilon: NonNegative | None = option(
-        None, "E", "Short for the policy rule max_epsilon. For `budget account` and scaffold, a new account's cap."
-    )
+    max_epsilon: NonNegative | None = option(None, "E", "The policy rule of this name; or a new account's cap.")
     min_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_accuracy.")
     max_gap: NonNegative | None = option(None, "GAP", "Short for max_class_gap and, with groups, max_group_gap.")
     min_robust_accuracy: Share | None = option(None, "SHARE", "Short for the policy rule min_robust_accuracy.")
