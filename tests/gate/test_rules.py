@@ -16,6 +16,9 @@ from dpaudit.data.names import Column
 from dpaudit.evaluation.examples import Examples
 from dpaudit.gate.policy import read_policy
 from dpaudit.gate.rules import RULES
+from dpaudit.privacy.account import open_account
+from dpaudit.privacy.charging import Spend, Tab
+from dpaudit.privacy.ledger import ledger_of
 from dpaudit.privacy.statement import Privacy
 from dpaudit.tasks import TASKS
 
@@ -126,9 +129,17 @@ def of_membership(policy):
     return dpaudit.membership(threshold_model(), *rows(15_000, 1), train=rows(40_000, 2), attack="P", policy=policy)
 
 
+def of_account(policy):
+    """One run of μ = 1, read at half of the account's δ."""
+    if open_account("account.json", cap=None, delta=2e-5):
+        Tab("account.json", "test").charge(Spend(ledger=ledger_of(((1.0, 1.0, 1),)), delta=1e-5))
+    return dpaudit.budget("account", account="account.json", policy=policy)
+
+
 # How to measure each rule, its true value, and how far to either side the limits are.
 KNOWN = {
     "max_epsilon": (of_budget, 4.37718, 1e-4),
+    "max_total_epsilon": (of_account, 4.37718, 1e-4),
     "max_delta": (of_budget, 1e-5, 1e-7),
     "min_accuracy": (of_predictions, 0.775, 0.02),
     "min_class_accuracy": (of_predictions, 0.65, 0.02),
