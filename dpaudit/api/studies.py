@@ -243,9 +243,11 @@ def compare_pretrain(
     *GATED,
 )
 def sweep(config: File | None = None, **options: Unpack[keywords.Sweep]) -> SweepResult:
-    """A grid of runs. `grid=` and `methods=` may be given here or in the config.
+    """Quality against ε and against the number of rows; or with `grid=` or `methods=`, any grid of runs.
 
-    For example, `dpaudit.sweep(data="digits", grid={"epsilon": [1, 3, 8]}, workers=2)`.
+    result = dpaudit.sweep(data="adult.csv", label="Salary", policy="policy.yaml")
+    print(result.choice.conclusion)
+    dpaudit.sweep(data="digits", grid={"clip": [0.1, 1]}, workers=2)
     """
     with calling("sweep", options, config) as call:
         from dpaudit.studies.sweep import run_sweep

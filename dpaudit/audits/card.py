@@ -95,6 +95,12 @@ def _card_of_ours(path: str, sha256: str) -> CardResult:
     ).with_known(effects=effects)
 
 
+def odds_of(privacy: Privacy) -> Odds | None:
+    """What this guarantee lets an attacker do. None without an ε."""
+    risks = _risks(privacy)
+    return _odds(risks) if risks else None
+
+
 def _risks(privacy: Privacy) -> list[Risk]:
     """One for the people of each stage, since those with the largest ε need not be the worst off by every measure."""
     if privacy.epsilon is None or privacy.delta is None:

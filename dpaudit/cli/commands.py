@@ -20,7 +20,7 @@ class Command:
     question: str
     example: str
     common: str  # The options that `--help` shows, with spaces between them.
-    argument: Literal["MODEL", "[MODEL]", "CONFIG", "KIND", "[SCRIPT]"] | None = None
+    argument: Literal["MODEL", "[MODEL]", "[CONFIG]", "KIND", "[SCRIPT]"] | None = None
     panel: str = CORE
     default_out: str | None = None  # The function itself saves nothing unless it is told where.
     printed: Callable[[Any], Iterable[str] | None] | None = None  # What to print in place of its view, if anything.
@@ -135,11 +135,11 @@ _LISTED = (
     ),
     Command(
         studies.sweep,
-        question="How do these answers move with ε, σ or any other setting?",
-        example="sweep sample_configs/remedies.yaml --data digits --workers 2",
-        argument="CONFIG",
+        question="Which ε, and how much data? With a config, how do the answers move with any setting?",
+        example="sweep --data adult.csv --label Salary --group sex --policy policy.yaml",
+        argument="[CONFIG]",
         panel=MORE,
-        common="data label group epsilon audits seeds workers scheduler policy report as_json",
+        common="data label task group epsilon audits seeds workers scheduler policy report as_json",
     ),
     Command(
         audits.membership,

@@ -68,7 +68,7 @@ def _read(command: Command, argument: str | None, config: str | None, flags: dic
 
 
 def _run(command: Command, argument: str | None, config: str | None, flags: dict[str, Any]) -> int:
-    if command.argument == "CONFIG":
+    if command.argument == "[CONFIG]":
         argument, config = None, argument
     read = partial(_read, command, argument, config, flags)
     with joined(command.name) as ranks:

@@ -17,8 +17,8 @@ NO_VALUE = " "  # As a metavar. Typer would otherwise show <bool> beside a switc
 _ARGUMENTS = {
     "MODEL": "A model file, or a Hugging Face folder or name.",
     "[MODEL]": "A model file, or a Hugging Face folder or name.",
-    "CONFIG": "A YAML file of options, with what to vary.",
     "[SCRIPT]": "A Python script or notebook that trains with PyTorch.",
+    "[CONFIG]": "A YAML file of options. Unless it says what to vary, ε is varied.",
     "KIND": "The kind of mechanism.",
 }
 
@@ -70,7 +70,7 @@ def parameters_of(command: Command) -> list[inspect.Parameter]:
         option = describe_option(name)
         if option.metavar is not None:
             parameters.append(_flag(option, is_common=name in common))
-    if command.argument != "CONFIG":
+    if command.argument != "[CONFIG]":
         info = typer.Option(None, metavar="FILE", help="A YAML file of options. Flags override it.")
         parameters.append(_parameter("config", str | None, info))
     info = typer.Option(

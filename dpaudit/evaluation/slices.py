@@ -139,6 +139,13 @@ class Slice(_WithMetrics):
         metric = metric or self.headline
         return Estimate(self, metric, *(getattr(self, name, None) for name in _fields_of(metric)))
 
+    def shifted(self, metric: Metric, change: float) -> Self:
+        """A copy with this added to one metric's value, and to both ends of its interval."""
+        found, (value, ci, *_) = self.estimate(metric), _fields_of(metric)
+        assert found.value is not None
+        ends = found.ci and tuple(min(max(end + change, metric.least), metric.most) for end in found.ci)
+        return self.replace(**{value: found.value + change, ci: ends})
+
     @property
     def metrics(self) -> list[Metric]:
         """Those that were measured."""

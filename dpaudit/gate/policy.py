@@ -21,7 +21,7 @@ from dpaudit.errors import InputError, listing, suggest
 from dpaudit.evaluation.partitions import partitions_of
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice
 from dpaudit.gate.measures import NO_FAVOURABLE, Measure, level_objection
-from dpaudit.gate.rules import RULES
+from dpaudit.gate.rules import RULES, Rule
 from dpaudit.notices import Notice
 from dpaudit.notices.english import CAVEATS
 from dpaudit.privacy.statement import USUAL_DELTA, Privacy
@@ -93,17 +93,26 @@ def as_whole(figures: Figures, title: str) -> Figures:
 def enlarged(figures: Figures, times: float) -> Figures:
     """The same estimates, with the intervals that so many times the test rows would give them."""
 
-    def of_all(each: Sliced) -> Sliced:
-        lists = {name: [_enlarged(one, times) for one in getattr(each, name)] for name in _LISTS}
-        return each.replace(overall=_enlarged(each.overall, times), **lists)
-
-    figures = _with_each_breakdown(figures, of_all)
-    if disparity := figures.disparity:
+    def with_gaps(disparity: Gapped) -> Gapped:
         assert disparity.table is not None
-        figures = replace(
-            figures, disparity=with_gaps_anew(disparity.replace(table=replace(disparity.table, times=times)))
+        labels = disparity.by_label and list(map(with_gaps, disparity.by_label))
+        return with_gaps_anew(
+            disparity.replace(table=replace(disparity.table, times=times)).with_known(by_label=labels)
         )
-    return figures
+
+    figures = with_each_slice(figures, lambda each: _enlarged(each, times))
+    return replace(figures, disparity=figures.disparity and with_gaps(figures.disparity))
+
+
+def with_each_slice(figures: Figures, change: Callable[[Slice], Slice]) -> Figures:
+    """With this change made to all rows and to every slice, also under attack and of each label. Gaps stay."""
+
+    def of_all(each: Sliced) -> Sliced:
+        lists = {name: list(map(change, getattr(each, name))) for name in _LISTS}
+        labels = [of_all(label) for label in getattr(each, "by_label", None) or ()]
+        return each.replace(overall=change(each.overall), **lists).with_known(by_label=labels or None)
+
+    return _with_each_breakdown(figures, of_all)
 
 
 def _enlarged(each: Slice, times: float) -> Slice:
@@ -212,7 +221,22 @@ class Policy:
     @property
     def needs_spread(self) -> bool:
         """Whether a rule limits a cost of privacy, and so must know how much that varies between training runs."""
-        return not self.point_estimates and any(RULES[name].is_cost for each in self._all_limits for name in each)
+        return self.needs_baseline and not self.point_estimates
+
+    @property
+    def needs_baseline(self) -> bool:
+        """Whether a rule limits a cost of privacy."""
+        return any(rule.is_cost for rule in self.rules)
+
+    @property
+    def rules(self) -> list[Rule]:
+        """Those that `judge` applies, to any column or slice."""
+        return [RULES[name] for each in self._all_limits for name in each if name != TOTAL]
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether it judges anything."""
+        return bool(self.rules or self.forbidden) or self.max_gap is not None
 
     @property
     def _all_limits(self) -> list[Limits]:

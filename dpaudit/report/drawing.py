@@ -14,7 +14,7 @@ from dpaudit.evaluation.decisions import Curves
 from dpaudit.evaluation.slices import Slice, large_enough, worst_slice
 from dpaudit.files import printable
 from dpaudit.studies.cause import SliceCause
-from dpaudit.tasks.metric import SHARE, Unit
+from dpaudit.tasks.metric import SHARE, Metric, Unit
 
 if TYPE_CHECKING:  # These load torch.
     from dpaudit.audits.attack import Robustness
@@ -257,6 +257,41 @@ def estimate_curves(curves: dict[str, list[tuple[float, Any]]], x: str, y: str, 
         log_axis(axes.xaxis)
     if 1 < len(curves) <= 10:
         axes.legend(fontsize=8)
+
+
+def quality_curves(
+    places: Sequence[float], found: Sequence[Any], plain: Any, x: str, metric: Metric, axes: Any
+) -> None:
+    """The overall and the worst slice's figure at each place, with a dashed line for each without privacy."""
+    for field, name, color in (("overall", "all rows", BLUE), ("worst", "worst slice", RED)):
+        pairs = [(place, mean) for place, each in zip(places, found, strict=True) if (mean := getattr(each, field))]
+        if pairs:
+            values, bars = error_bars([e.mean for _, e in pairs], [e.ci for _, e in pairs], metric.unit)
+            axes.errorbar(
+                [place for place, _ in pairs], values, yerr=bars, fmt="o-", color=color, capsize=2, label=name
+            )
+        if level := getattr(plain, field):
+            label = f"{name}, without privacy"
+            axes.axhline(metric.unit.scale * level.mean, color=color, linestyle="--", linewidth=1, label=label)
+    _ticks_at(places, axes)
+    axes.set(xlabel=x, ylabel=metric.axis)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0, fontsize=8)
+
+
+def attacker_curves(epsilons: Sequence[float], odds: Sequence[Any], axes: Any) -> None:
+    """The most true positives that any attack can reach at each ε, a curve for each rate of false ones."""
+    for rate in reversed(odds[0].tpr_at_fpr):
+        found = [100 * each.tpr_at_fpr[rate] for each in odds]
+        axes.plot(epsilons, found, "o-", label=f"at {100 * float(rate):g}% false positives")
+    _ticks_at(epsilons, axes)
+    axes.set(xlabel="ε", ylabel="True positives, at most (%)")
+    axes.legend(fontsize=8)
+
+
+def _ticks_at(places: Sequence[float], axes: Any) -> None:
+    axes.set(xscale="log")
+    axes.set_xticks(places, [f"{place:g}" for place in places])
+    axes.minorticks_off()
 
 
 def estimate_bars(names: list[str], estimates: list[Any], unit: Unit, axes: Any) -> None:

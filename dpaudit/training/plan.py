@@ -416,6 +416,14 @@ def plan_fit(start: Start, config: RunConfig, class_counts: np.ndarray | None = 
 
     The plan's model may be a new one. `class_counts` are noisy ones that the start's ledger has paid for.
     """
+    spec = plan_before_noise(start, config, class_counts)
+    if not config.is_private:
+        return spec
+    return replace(spec, mechanism=spec.mechanism.with_noise(config.privacy, spec.model.spec, spec.spent_before))
+
+
+def plan_before_noise(start: Start, config: RunConfig, class_counts: np.ndarray | None = None) -> FitSpec:
+    """That plan, before its steps get their noise and a private run its learning rate."""
     spec = replace(schedule_fit(counted(start, config), config), class_counts=class_counts)
     encodes, centres = spec.model.spec.preprocessing == "pending", wanted_centring(start, config) is not None
     if not config.is_private:
@@ -435,4 +443,4 @@ def plan_fit(start: Start, config: RunConfig, class_counts: np.ndarray | None = 
     wanted = Wanted(encodes, centres, calibration, spec.recipe.balance, choices_of(spec, config), spec.top_share)
     if any(wanted) or spec.inherited.spent:  # After earlier stages the budget is checked even if no query needs it.
         spec = prepared(spec, budget_for(spec, config), seed_for_queries(config), wanted)
-    return replace(spec, mechanism=spec.mechanism.with_noise(config.privacy, spec.model.spec, spec.spent_before))
+    return spec

@@ -58,7 +58,7 @@ class Run(ABC):
     """
 
     measure: Callable[[Prepared, Fitted], Any]
-    is_on_public_rows: ClassVar[bool] = False  # Then no account is charged.
+    is_charged: ClassVar[bool] = True  # To an account. Not on public rows, nor if it claims no privacy.
 
     @abstractmethod
     def prepare(self) -> Prepared:
@@ -152,7 +152,7 @@ def _train_and_measure(runs: dict[str, Run], key: str) -> _Done:
             value = run.measure(prepared, fit(prepared.plan, on_start=lambda _: plan.charge("study")))
     except Exception as raised:  # `run_many` says which errors are tolerated.
         error = raised
-    return _Done(value, error, [] if run.is_on_public_rows else spends)
+    return _Done(value, error, spends if run.is_charged else [])
 
 
 @dataclass(frozen=True)

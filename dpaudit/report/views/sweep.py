@@ -7,8 +7,11 @@ from typing import Any
 from dpaudit.config.options import parse_number
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, number
+from dpaudit.report.views.choice import choice_blocks, mean_cell
 from dpaudit.stats import rounded_up
-from dpaudit.studies.sweep import Estimate, Point, SweepResult, describe
+from dpaudit.studies.sweep import SweepResult
+from dpaudit.studies.sweep.grid import describe
+from dpaudit.studies.sweep.points import Point
 from dpaudit.tasks import HEADLINES
 from dpaudit.tasks.metric import AMOUNT, SHARE, Unit
 
@@ -27,17 +30,10 @@ _COLUMNS = {
 }
 
 
-def _cell(estimate: Estimate | None, unit: Unit) -> str:
-    if estimate is None:
-        return "–"
-    margin = estimate.ci and max(abs(end - estimate.mean) for end in estimate.ci)
-    return unit.bare(estimate.mean) + (
-        "" if margin is None else f"±{unit.bare(float(f'{margin:.2g}') if unit is AMOUNT else margin)}"
-    )
-
-
 def sweep_blocks(result: SweepResult) -> list[Block]:
     """A row for each point, with plots, the best settings and any failures."""
+    if result.choice:
+        return choice_blocks(result, result.choice)
     points, keys = result.results, list(result.results[0].settings)
     metric = next(each for each in HEADLINES if each.name in points[0].figures)
     if keys == ["method"]:
@@ -49,7 +45,7 @@ def sweep_blocks(result: SweepResult) -> list[Block]:
         [
             name,
             "none" if point.epsilon is None else rounded_up(point.epsilon),
-            *(_cell(point.figures.get(column), metric.unit) for column in shown),
+            *(mean_cell(point.figures.get(column), metric.unit) for column in shown),
         ]
         for name, point in zip(names, points, strict=True)
     ]
@@ -90,7 +86,7 @@ def _details(points: list[Point], names: list[str], header: str) -> Table:
         [
             name,
             point.worst_slice,
-            *(_cell(point.figures.get(key), AMOUNT) for key in titles),
+            *(mean_cell(point.figures.get(key), AMOUNT) for key in titles),
             number(point.noise_walk),
         ]
         for name, point in zip(names, points, strict=True)

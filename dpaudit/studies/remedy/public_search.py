@@ -84,7 +84,7 @@ class Trial(Run):
     arm: Arm
     lr_factor: float
     is_short: bool
-    is_on_public_rows = True
+    is_charged = False
 
     def prepare(self) -> Prepared:
         kept, held = self.ground.split()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dpaudit import notices
 from dpaudit.config.commands import AttackOptions, MembershipOptions, PublicOptions
 from dpaudit.config.files import normal_key
@@ -56,8 +58,11 @@ class GridPoint(NamedTuple):
     runs: dict[str, Run]
 
 
-def grid_points(settings: Settings, seeds: int) -> list[GridPoint]:
-    """Every point of the sweep. Each distinct data set is read once."""
+def grid_points(settings: Settings, seeds: int, learns_classes: bool = False) -> list[GridPoint]:
+    """Every point of the sweep. Each distinct data set is read once.
+
+    A run that `learns_classes` names them within its ε, and so is refused where `train` would be.
+    """
     expanded = _expand(settings, seeds)
     for _, own in expanded:
         check_outputs(settings.report, own.inputs_read())
@@ -66,7 +71,7 @@ def grid_points(settings: Settings, seeds: int) -> list[GridPoint]:
     if tab := open_tab():
         prices = [price for _, own in expanded for price in prices_of(own.run_config(), "study")]
         tab.require_room(prices * seeds, may_be_cached=True)
-    keeps_sources = any(own.init for _, own in expanded)
+    keeps_sources = learns_classes or any(own.init for _, own in expanded)
     # If any point needs public rows, all give them up, so that they train on the same private ones.
     sets_public_aside = any(own.shift for _, own in expanded)
     loaded: dict[str, _Data] = {}
@@ -81,7 +86,7 @@ def grid_points(settings: Settings, seeds: int) -> list[GridPoint]:
         if name not in loaded:
             source = load_source(config.data)
             is_kept = keeps_sources or kind_of(source).has_columns
-            loaded[name] = _Data(training_dataset(source, config.data), source if is_kept else None)
+            loaded[name] = _Data(training_dataset(source, config.data), source if is_kept else None, learns_classes)
         data = replace(loaded[name], public=own.section(PublicOptions) if sets_public_aside else None)
         measure = Measure(
             privacy=True,
@@ -91,7 +96,8 @@ def grid_points(settings: Settings, seeds: int) -> list[GridPoint]:
             attack=own.section(AttackOptions) if "attack" in settings.audits else None,
         )
         runs: dict[str, Run] = {
-            f"seed {repeat}": _Seed(data=data, config=config, repeat=repeat, measure=measure) for repeat in range(seeds)
+            f"seed {repeat}": Repeat(data=data, config=config, repeat=repeat, measure=measure)
+            for repeat in range(seeds)
         }
         if "twin" in settings.audits and config.is_private:
             runs[TWIN] = _Twin(data=data, config=config, lr=own.twin_lr, measure=Measure())
@@ -105,12 +111,15 @@ class _Data:
 
     dataset: Dataset
     source: Source | None = field(compare=False)  # For --init and tables, where each run encodes the rows its own way.
+    learns_classes: bool
     public: PublicOptions | None = None
 
     def start(self, config: RunConfig, donor_from: Callable[[Dataset, RunConfig], Donor] = pretrain) -> Start:
         if self.source and config.model.init:
             return starting_point(self.source, config)
         if self.public is None:
+            if self.learns_classes and (start := self._as_in_train(config)):
+                return start
             if self.source and kind_of(self.source).has_columns:
                 # All runs are scored on the same rows, so they need the same classes. No model leaves a sweep.
                 return starting_point(self.source, config.with_options(classes=self.dataset.layout.classes))
@@ -122,12 +131,26 @@ class _Data:
             donor = donor_from(replace(public, train=rows), config)
         return start_from_donor(private, donor, config)
 
+    def _as_in_train(self, config: RunConfig) -> Start | None:
+        """None if that leaves out the rows of a rare class, since all runs are scored on the same rows."""
+        assert self.source is not None
+        start = starting_point(self.source, config)
+        own, shared = start.dataset, self.dataset
+        if len(own.layout.classes) != len(shared.layout.classes) or not np.array_equal(own.test.y, shared.test.y):
+            return None
+        if kind_of(self.source).has_columns or own.layout.shape != shared.layout.shape:
+            return start
+        return replace(start, dataset=replace(own, train=shared.train, test=shared.test))  # They keep costly features.
+
 
 @dataclass(frozen=True, kw_only=True)
-class _Seed(Run):
+class Repeat(Run):
+    """One of a point's seeds."""
+
     data: _Data
     config: RunConfig
     repeat: int
+    measure: Measure
 
     def prepare(self) -> Prepared:
         config = self.config.for_repeat(self.repeat)
@@ -176,7 +199,10 @@ def _expand(settings: Settings, seeds: int) -> list[tuple[dict[str, str], Settin
             raise InputError(f"The grid's {key!r} has no values. List some.")
         axes.append([({normal_key(key): _label(value)}, {key: value}) for value in values])
     if not axes:
-        raise InputError("A sweep needs `grid` or `methods` in its config, as in `grid: {epsilon: [1, 3, 8]}`.")
+        raise InputError(
+            "Without --data, for which it would choose ε, a sweep needs `grid` or `methods` in a config, "
+            "as in `grid: {epsilon: [1, 3, 8]}`."
+        )
     if (runs := seeds * math.prod(map(len, axes))) > MAX_RUNS:
         raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_RUNS:,}. Use fewer values or seeds.")
     base = settings.model_dump(exclude_unset=True, by_alias=True, exclude={"grid", "methods"})
