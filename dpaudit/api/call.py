@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
@@ -357,6 +357,7 @@ class Call:
 
         is_of_a_model = self.model is not None or result.privacy.ledger is not None
         result = result.replace(privacy=with_total(result.privacy, is_of_a_model))
+        figures = figures and replace(figures, privacy=figures.privacy.with_known(account=result.privacy.account))
         can_hide = "min_cell" in OPTIONS[self.command]
         result = judged(result, figures, self.policy, self.settings.min_cell, can_hide, self.warnings)
         result = write_releases(self.releases, result)

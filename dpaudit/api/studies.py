@@ -179,7 +179,7 @@ def remedy(
 
             settings = with_stored_options(call.model, settings)
         # Without a trained model, the unchanged recipe is trained too, to compare with.
-        with call.reserving(settings, runs=1 if is_trained else 2):
+        with call.reserving(settings.replace(out=saving.out), runs=1 if is_trained else 2):
             before = call.open(retrains=True, reuses_options=True) if is_trained else None
             source = call.source(settings)
             from dpaudit.studies.remedy.run import find_remedy

@@ -350,7 +350,8 @@ class Policy:
         check = Check(rule=FORBID, limit=0, value=None, ci=None, verdict="pass")
         if privacy.epsilon is None:
             return check.replace(verdict="fail" if privacy.is_non_private else "inconclusive", reason=privacy.reason)
-        found = sorted({each.code for each in privacy.notices} & set(self.forbidden))
+        caveats = [*privacy.notices, *(privacy.account.notices if privacy.account else ())]
+        found = sorted({each.code for each in caveats} & set(self.forbidden))
         if found:
             return check.replace(value=len(found), verdict="fail", reason=f"it bears {', '.join(found)}")
         return check.replace(value=0)

@@ -381,8 +381,8 @@ CAVEATS = {
     "noise-schedule": "The noise or sample rate changed during training; ε covers all of it, and the last is shown.",
     # An account's total.
     "account-scope": (
-        "The total covers the private models and noisy reports that the account lists. It does not cover twins, exact "
-        "figures, or choices that were made from them."
+        "The total covers the private models and noisy reports that these runs gave out. It does not cover twins, the "
+        "exact figures of audits and studies, or choices that were made from them."
     ),
     "account-uncapped": (
         "The account has no cap. Its total is a guarantee only for a limit that was settled before the first run."

@@ -32,6 +32,7 @@ Kind = Literal["model", "study", "report"]
 
 # Sampled steps have heavier tails than the Gaussian of the same ε and δ, so their μ is reserved this much higher.
 _MARGIN, _LEAST_MARGIN = 1.06, 1.01
+_LEAST_PAID = 0.7  # Of its target's μ². A run on many rows takes a smaller δ, and so costs less.
 _OWN_DELTA_SHARE = 0.1 * CHARGED_NAMES + TAIL_SHARE  # The most that a run's names and steps usually take of its δ.
 
 
@@ -113,7 +114,7 @@ class Tab:
             with editing(self.path) as account:
                 self._require_unit(account, unit)
                 if resumes:
-                    replayed = [entry for run in account.runs if _is_resumable(run) for entry in run.ledger]
+                    replayed = [entry for run in _could_go_on(account, prices[0]) for entry in run.ledger]
                 reservation.waiting = [] if replayed else self._estimates(account, prices)
                 account.runs += reservation.waiting
         outer, self._reservation = self._reservation, reservation
@@ -170,7 +171,8 @@ class Tab:
             self._require_unit(account, spend.unit)
             account.unit = account.unit or spend.unit
             account.remove([run.id for run in reservation.waiting[:1]])
-            begun = [run for run in account.runs if spend.is_resumed and _is_resumable(run) and run.is_of(spend.ledger)]
+            unfinished = [run for run in account.runs if spend.is_resumed and run.status == "started"]
+            begun = [run for run in unfinished if run.is_of(spend.ledger)]
             if not begun:
                 account.runs += earlier
                 self._require_fit(account, cost, spend)
@@ -247,8 +249,10 @@ class Tab:
 HIDDEN_STATE = "A hidden-state ε is not DP-SGD's, so no account can add it to other runs. Leave out --hidden-state."
 
 
-def _is_resumable(run: Charge) -> bool:
-    return run.status == "started"
+def _could_go_on(account: Account, price: Price) -> list[Charge]:
+    """The unfinished runs that have paid about this price."""
+    square = _LEAST_PAID * gaussian_mu(price.epsilon, price.delta) ** 2 - _paid_for(price.earlier, account)
+    return [run for run in account.runs if run.status == "started" and run.mu**2 >= square]
 
 
 def _spend_of(asked: Entries, unit: str | None) -> Spend | None:

@@ -102,7 +102,7 @@ def test_a_damaged_account_is_an_error_and_is_left_alone(cli, damage, message):
     content = damage((ROOT / "tests/fixtures/account-1.json").read_text())
     Path("a.json").write_text(content)
     for command in (f"train {QUICK}", "budget account --account a.json --max-epsilon 3"):
-        assert message in " ".join(cli.error(command).split())
+        assert message in cli.error(command)
     assert Path("a.json").read_text() == content
 
 
@@ -122,7 +122,7 @@ def test_a_mistyped_path_opens_no_account(cli, monkeypatch):
 def test_a_cap_is_set_once_and_before_any_run(cli):
     assert cli.json("budget account --account b.json --max-epsilon 2")["cap"] == 2
     assert cli.json("budget account --account b.json --max-epsilon 2")["privacy"]["epsilon"] == 0
-    assert "cannot change" in " ".join(cli.error("budget account --account b.json --max-epsilon 9").split())
+    assert "cannot change" in cli.error("budget account --account b.json --max-epsilon 9")
     spend_gaussian()
     assert "has runs already" in cli.error("budget account --account a.json --max-epsilon 9")
     listed = cli.json("budget account --account a.json")
@@ -152,7 +152,7 @@ def test_a_reservation_is_on_the_disk_and_keeps_others_out(cli):
     cap(1.2)
     with charging(Tab.at("a.json", "train")), reserved([Price(1, 1e-5)]):
         assert [run.status for run in runs()] == ["reserved"]
-        assert "past its cap" in " ".join(cli.error(f"train {QUICK} --epsilon 1").split())
+        assert "past its cap" in cli.error(f"train {QUICK} --epsilon 1")
     assert runs() == []
 
 
@@ -167,8 +167,8 @@ def test_train_until_the_cap(cli, people):
     assert [(run.file, run.status) for run in runs()] == [("m.pt", "finished"), ("n.pt", "finished")]
     left = cli.json("budget account --account a.json")["left"]
     # The data is not there, so this refusal comes before any row.
-    assert f"fits is {left:g}." in " ".join(cli.error("train --data gone.csv --epsilon 1 --account a.json").split())
-    assert "past its cap" in " ".join(cli.error(f"train {TABLE} --epsilon {1.02 * left}").split())
+    assert f"fits is {left:g}." in cli.error("train --data gone.csv --epsilon 1 --account a.json")
+    assert "past its cap" in cli.error(f"train {TABLE} --epsilon {1.02 * left}")
     assert (
         total["epsilon"]
         < cli.json(f"train {TABLE} --classes 0,1 --epsilon {left}")["privacy"]["account"]["epsilon"]
@@ -190,6 +190,8 @@ def test_a_total_that_leaves_a_model_out_passes_no_rule(cli, model):
     Path("policy.yaml").write_text("max_total_epsilon: 100")
     (check,) = cli.json(f"card {model} --policy policy.yaml --account a.json", code=3)["checks"]
     assert "not in this account" in check["reason"]
+    Path("caveats.yaml").write_text("forbid_caveats: [account-uncapped]")
+    cli.json(f"card {model} --policy caveats.yaml --account a.json", code=1)
     cli.json("budget account --account a.json --policy policy.yaml")
     cli.json(f"train {QUICK} --no-privacy --lr 0.1")
     (check,) = cli.json("budget account --account a.json --policy policy.yaml", code=3)["checks"]
@@ -200,20 +202,20 @@ def test_what_a_cap_cannot_hold_is_refused_and_slips_are_free(cli, people):
     cap(3)
     assert "without privacy" in cli.error(f"train {QUICK} --no-privacy")
     assert "hidden-state" in cli.error("train --hidden-state --epsilon 1 --account a.json")
-    assert "past its cap" in " ".join(
-        cli.error("train --data gone.csv --sigma 0.5 --records 900 --batch-size 90 --steps 50 --account a.json").split()
+    assert "past its cap" in cli.error(
+        "train --data gone.csv --sigma 0.5 --records 900 --batch-size 90 --steps 50 --account a.json"
     )
     for slip in ("--data gone.csv", "--label typo", "--group typo", "--out people.csv"):
         cli.error(f"train {TABLE} --epsilon 1 {slip}")
     assert runs() == []
     # Its cost is known only from the noisy count, and that alone is charged.
-    assert "past its cap" in " ".join(cli.error(f"train {TABLE} --sigma 0.4").split())
+    assert "past its cap" in cli.error(f"train {TABLE} --sigma 0.4")
     assert [(run.status, [entry.name for entry in run.ledger]) for run in runs()] == [("failed", ["number of rows"])]
 
 
 def test_users_and_records_do_not_share_an_account(cli):
     spend_gaussian()
-    assert "do not add up" in " ".join(cli.error("train --data gone.csv --user name --account a.json").split())
+    assert "do not add up" in cli.error("train --data gone.csv --user name --account a.json")
 
 
 def test_a_resumed_run_is_charged_once(cli, monkeypatch):
@@ -230,10 +232,11 @@ def test_a_resumed_run_is_charged_once(cli, monkeypatch):
         cli.error(command)
     assert [run.status for run in runs()] == ["started"]
     shutil.copy("model.pt.private-resume", "copy")
+    assert "past its cap" in cli.error(f"{command} --resume --epsilon 8")
     cli.json(f"{command} --resume")
     assert [run.status for run in runs()] == ["finished"]
     shutil.copy("copy", "model.pt.private-resume")
-    assert "past its cap" in " ".join(cli.error(f"{command} --resume").split())
+    assert "past its cap" in cli.error(f"{command} --resume")
 
 
 @pytest.mark.parametrize("was_charged", [True, False])
@@ -274,7 +277,7 @@ def test_every_private_run_of_a_study_is_charged(cli, command, count):
         cli.json(f"train {QUICK.removesuffix('--account a.json')} --epsilon 1 --out m.pt")
     open_account("small.json", 0.5, 1e-5)
     if count:
-        assert "past its cap" in " ".join(cli.error(f"{command} --account small.json --data gone.csv").split())
+        assert "past its cap" in cli.error(f"{command} --account small.json --data gone.csv")
     assert cli.json(command)["privacy"]["account"]["runs"] == count
     assert all(run.status == "finished" and 0.2 < run.epsilon < 1.2 for run in runs())
 
@@ -312,5 +315,5 @@ def test_a_loop_is_charged_before_its_first_step():
 def test_scaffold_sets_up_an_account_that_its_config_finds_from_anywhere(cli, people):
     assert cli.json("scaffold --data people.csv --label paid --out project --max-epsilon 2")["cap"] == 2
     open_account("account.json", None, 1e-5)
-    assert "past its cap of 2" in " ".join(cli.error("train --config project/config.yaml").split())
+    assert "past its cap of 2" in cli.error("train --config project/config.yaml")
     assert json.loads(Path("project/account.json").read_text())["runs"] == []

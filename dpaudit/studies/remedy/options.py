@@ -1,5 +1,6 @@
 """From a checkpoint to the options that would train it again, and from a repair to its config."""
 
+import os
 from typing import Any
 
 import yaml
@@ -36,6 +37,8 @@ def config_text(settings: Settings, repair: Repair) -> str:
     }
     changes = repair.options | ({"epsilon": repair.after.privacy.epsilon} if settings.sigma else {})
     options = without_rivals(options, changes) | changes
+    if settings.account:  # Training by this config is one more run on the same people.
+        options["account"] = os.path.abspath(settings.account)
     header = (
         f"# The recipe that dpaudit remedy chose: {repair.chosen or 'no change'}. Use it with dpaudit train --config.\n"
     )
