@@ -95,7 +95,7 @@ def _disparity_of_predictions(call: Call) -> DisparityResult:
 def _disparity_of_model(call: Call) -> DisparityResult:
     settings = call.settings
     _refuse(settings, _FOR_PREDICTIONS, "names a column of --predictions, and has no use with a model")
-    subject = call.open()
+    subject = _open_for_costs(call)
     from dpaudit.audits.disparity import DisparityResult, check_options, full_disparity_of
 
     check_options(subject, settings)
@@ -107,6 +107,15 @@ def _refuse(settings: Settings, names: tuple[str, ...], why: str) -> None:
     """A config may serve both forms of the command, so only flags count."""
     if given := [name for name in names if name in settings.flags and getattr(settings, name)]:
         raise InputError(f"{flag_of(given[0])} {why}. Leave it out.")
+
+
+def _open_for_costs(call: Call) -> Subject:
+    """The model given, unless an account has no room for the runs that a cost rule would train."""
+    if call.settings.account and call.policy.needs_spread and (call.settings.twin or call.settings.baseline):
+        from dpaudit.studies.retraining import SPREAD_RUNS
+
+        call.require_room(SPREAD_RUNS - 1)
+    return call.open()
 
 
 def _measured_baseline(call: Call, subject: Subject) -> Examples | None:
@@ -177,7 +186,7 @@ def attack(
     """Robust accuracy on the test rows `x` and `y`, at each `radius`."""
     with calling("attack", options, config, model, accountant, trainer) as call:
         call.use_test_rows(x, y, groups, train, transformer)
-        subject = call.open()
+        subject = _open_for_costs(call)
         from dpaudit.audits.attack import AttackResult, measure_robustness
         from dpaudit.audits.disparity import disparity_of
         from dpaudit.audits.figures import Figures

@@ -355,7 +355,7 @@ class Call:
         from dpaudit.gate.hiding import without_quotes
         from dpaudit.report.machine import render_json
 
-        is_of_a_model = self.model is not None or result.privacy.ledger is not None
+        is_of_a_model = self.model is not None and self.command != "canary"  # That trains a copy, and drops it.
         result = result.replace(privacy=with_total(result.privacy, is_of_a_model))
         figures = figures and replace(figures, privacy=figures.privacy.with_known(account=result.privacy.account))
         can_hide = "min_cell" in OPTIONS[self.command]

@@ -121,8 +121,8 @@ class Account:
         return self.cap is None or (total.epsilon <= self.cap and total.delta <= self.delta)
 
     def charge_for(self, ledger: Entries) -> Charge | None:
-        """The run that paid for these entries."""
-        return next((run for run in self.runs if run.is_of(ledger)), None)
+        """The run that paid for a model with these entries. A study may repeat them, but that is another model."""
+        return next((run for run in self.runs if run.kind in ("model", "earlier") and run.is_of(ledger)), None)
 
     def remove(self, ids: Sequence[str]) -> None:
         """Take these runs out."""

@@ -278,7 +278,10 @@ def test_every_private_run_of_a_study_is_charged(cli, command, count):
     open_account("small.json", 0.5, 1e-5)
     if count:
         assert "past its cap" in cli.error(f"{command} --account small.json --data gone.csv")
-    assert cli.json(command)["privacy"]["account"]["runs"] == count
+    total = cli.json(command)["privacy"]["account"]
+    assert total["runs"] == count
+    if command.startswith("explain"):  # Its runs have the same ledger as m.pt, but are other models.
+        assert "account-lacks-model" in [each["code"] for each in total["notices"]]
     assert all(run.status == "finished" and 0.2 < run.epsilon < 1.2 for run in runs())
 
 
