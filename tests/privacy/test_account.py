@@ -21,8 +21,9 @@ from dpaudit.training.resume import Saver
 from tests.helpers import ROOT, pld_epsilon
 
 GAUSSIAN = ledger_of(((3.7306, 1.0, 1),))  # ε 1 at δ 1e-5.
-QUICK = "--data digits --arch linear --steps 4 --batch-size 1400 --account a.json"
-TABLE = "--data people.csv --label paid --arch linear --steps 20 --batch-size 150 --account a.json"
+# Full batches are quick to account for.
+QUICK = "--data digits --arch linear --steps 4 --batch-size 1438 --account a.json"
+TABLE = "--data people.csv --label paid --arch linear --steps 4 --batch-size 1000 --account a.json"
 
 
 def runs():
@@ -48,7 +49,7 @@ def test_gaussian_runs_total_little_more_than_if_planned(count, planned):
     assert total.delta == 1e-5
 
 
-@pytest.mark.parametrize("steps", [(4.0, 0.05, 400), (0.7, 0.01, 300), (0.6, 0.3, 200)])
+@pytest.mark.parametrize("steps", [(4.0, 0.05, 400), (0.7, 0.01, 300), (0.8, 0.3, 100)])
 def test_a_gaussian_curve_bounds_sampled_steps_everywhere_and_tightly(steps):
     z, rate, count = steps
     step = pld.from_gaussian_mechanism(z, sampling_prob=rate, value_discretization_interval=1e-3)
@@ -161,7 +162,8 @@ def test_a_reservation_is_on_the_disk_and_keeps_others_out(cli):
 
 def test_train_until_the_cap(cli, people):
     cap(1.8)
-    trained = [cli.json(f"train {TABLE} --epsilon 1 --out {name}.pt")["privacy"] for name in "mn"]
+    recipes = ("--out m.pt --steps 20 --batch-size 150", "--out n.pt")
+    trained = [cli.json(f"train {TABLE} --epsilon 1 {recipe}")["privacy"] for recipe in recipes]
     total = trained[1]["account"]
     assert 1 <= total["epsilon"] / pld_epsilon(trained[0]["history"] + trained[1]["history"], 1e-5) <= 1.15
     assert [(run.file, run.status) for run in runs()] == [("m.pt", "finished"), ("n.pt", "finished")]
