@@ -393,3 +393,24 @@ def test_what_is_sent_to_a_gpu_runs_on_the_cpu(forked):
         patched.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
         torch.save(torch.ones(2, 3), "gpu.pt")
     reaches_the_end("train.py")
+
+
+def test_a_data_set_finds_its_worker_prepared_and_the_workers_seed_stays_there(forked):
+    code = """
+        import torch
+        from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+        class Rows(IterableDataset):
+            def __iter__(self):
+                return iter(self.rows[get_worker_info().id :: get_worker_info().num_workers])
+
+        def prepare(worker):
+            torch.manual_seed(5)
+            get_worker_info().dataset.rows = [1, 2, 3, 4]
+
+        assert get_worker_info() is None
+        assert sorted(map(int, DataLoader(Rows(), num_workers=2, worker_init_fn=prepare))) == [1, 2, 3, 4]
+        assert torch.initial_seed() != 5
+    """
+    write({"train.py": dedent(code) + DONE})
+    reaches_the_end("train.py")

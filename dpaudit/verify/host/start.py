@@ -45,10 +45,11 @@ def _watch(script: Script, folder: Path, at_startup: Collection[str]) -> None:
     version = script.import_torch().__version__
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
         sys.exit(f"its Python has torch {version}, and verify needs 1.13 or later")
-    from . import gpu
+    from . import gpu, workers
     from .session import Session
 
     gpu.stand_in()
+    workers.stand_in()
     script.prepare(at_startup)
     session = Session(folder / OBSERVATION, script.source)
     processes.notice_training_elsewhere(session.give_up)
