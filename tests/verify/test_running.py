@@ -343,7 +343,7 @@ def test_a_fault_in_a_notebook_is_named_by_cell_and_line(forked):
 
 def test_what_is_sent_to_a_gpu_runs_on_the_cpu(forked):
     code = """
-        import os
+        import os, pickle
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         import torch
         from torch import cuda, nn
@@ -363,7 +363,7 @@ def test_what_is_sent_to_a_gpu_runs_on_the_cpu(forked):
 
         generator = torch.Generator(device="cuda").manual_seed(1)
         assert isinstance(generator, torch.Generator) and isinstance(torch.default_generator, torch.Generator)
-        drawn = torch.normal(0, 1, (3,), device=gpu, generator=generator)
+        drawn = torch.normal(0, 1, (3,), device=gpu, generator=pickle.loads(pickle.dumps(generator)))
         cuda.manual_seed_all(1)
         state = cuda.get_rng_state()
         assert torch.equal(drawn, torch.randn(3, device="cuda:1"))

@@ -151,7 +151,7 @@ def _replace_class(owner: Any, name: str, make: Callable[..., Any]) -> None:
         def __subclasscheck__(cls, other: type) -> bool:
             return (real if cls is replacement else cls) in other.__mro__
 
-    replacement = Kind(name, (real,), {"__module__": real.__module__})
+    replacement = Kind(name, (real,), {"__module__": owner.__name__})
     setattr(owner, name, replacement)
 
 
