@@ -17,7 +17,7 @@ _MOST_BYTES, _MOST_ENTRIES = 2**31, 20_000  # One file or folder may take a quar
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _NEVER_COPIED = (".git", ".cache", "node_modules", "site-packages")
-_SYSTEM = ("/proc", "/sys", "/dev", "/run", "/usr", "/etc", "/var")
+_SYSTEM = "bin boot dev etc home lib lib64 media mnt opt proc root run sbin snap srv sys tmp usr var"  # Those in /.
 
 
 def in_copy(request: Request, root: Path) -> Request:
@@ -122,4 +122,6 @@ class _Copy:
 def _is_left_alone(path: Path) -> bool:
     """Whether it is the system's, a tool's or a Python environment."""
     is_environment = any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS)
-    return is_environment or path.name in _NEVER_COPIED or str(path) in _SYSTEM
+    is_systems = path.parent == Path("/") and path.name in _SYSTEM.split()
+    is_tools = path.name in _NEVER_COPIED or (path.parent == Path.home() and path.name.startswith("."))
+    return is_environment or is_systems or is_tools

@@ -86,7 +86,7 @@ def launch(script: str, settings: Settings) -> Ended:
 
         def read(file: Path) -> str:
             """With the user's own paths in place of the copy's."""
-            return file.read_text(errors="replace").replace(str(copy), "")
+            return file.read_text(errors="replace").replace(f"{copy}/", "/").replace(str(copy), "/")
 
         observation = read(folder / OBSERVATION) if (folder / OBSERVATION).exists() else None
         return Ended(code, observation, " ".join(read(log).splitlines()[-_SHOWN_LINES:])[-1000:])

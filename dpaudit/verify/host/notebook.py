@@ -24,6 +24,7 @@ from .script import Script
 _MAGIC = re.compile(r"(\s*)([\w.,\s]+=\s*)?(%|!+|(?=(?:pip|conda|cd|ls|pwd|mkdir)\s))(.*)", re.DOTALL)
 _HELP = re.compile(r"(\s*)(\?.*|[\w.*]+\?+\s*)", re.DOTALL)
 _INSTALLING = re.compile(r"\b(pip[\d.]*|conda|mamba|micromamba|apt|apt-get|uv)(\s+-\S+)*\s+(\w*install|update|add)\b")
+_IS_CODE = {"code": True, "markdown": False, "raw": False}
 _TIMING = ("time", "timeit", "prun", "capture")
 _SHELL_COMMANDS = ("cat", "cp", "ls", "mkdir", "mv", "rm", "rmdir")
 
@@ -34,7 +35,7 @@ def read_cells(path: str) -> dict[str, str]:
         notebook = json.loads(Path(path).read_bytes())
         language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
         numbered = enumerate(notebook["cells"], 1)
-        cells = {f"{path}:cell {n}": "".join(cell["source"]) for n, cell in numbered if cell["cell_type"] == "code"}
+        cells = {f"{path}:cell {n}": "".join(cell["source"]) for n, cell in numbered if _IS_CODE[cell["cell_type"]]}
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError("it is not a Jupyter notebook of format 4") from None
     if not str(language).lower().startswith("python"):
