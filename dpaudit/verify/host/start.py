@@ -49,10 +49,10 @@ def _watch(script: Script, folder: Path, at_startup: Collection[str]) -> None:
     from .session import Session
 
     gpu.stand_in()
-    workers.stand_in()
     script.prepare(at_startup)
     session = Session(folder / OBSERVATION, script.source)
     processes.notice_training_elsewhere(session.give_up)
+    workers.stand_in()
     gc.freeze()  # What is here already holds none of the script's generators.
     try:
         script.run()
