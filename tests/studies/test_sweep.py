@@ -105,11 +105,11 @@ def assert_close(found, expected):
 def test_an_interrupted_sweep_resumes(cli, monkeypatch):
     run, calls = many.fit, []
 
-    def interrupt_the_third(*arguments):
+    def interrupt_the_third(*arguments, **named):
         calls.append(1)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return run(*arguments)
+        return run(*arguments, **named)
 
     monkeypatch.setattr(many, "fit", interrupt_the_third)
     assert cli.run(write("grid: {sigma: [1, 4]}")).code == 130

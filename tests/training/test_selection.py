@@ -111,7 +111,7 @@ def test_new_classes_get_new_output_layers(table):
 
 def test_a_sweeps_twin_and_plain_run_have_the_network_too(table, monkeypatch):
     trained, fit = [], runs.fit
-    monkeypatch.setattr(runs, "fit", lambda plan: trained.append(plan.model.spec.arch) or fit(plan))
+    monkeypatch.setattr(runs, "fit", lambda plan, **named: trained.append(plan.model.spec.arch) or fit(plan, **named))
     dpaudit.sweep(**table("xor") | {"epsilon": None}, grid={"epsilon": [3, "none"]}, seeds=1, audits=["twin"])
     assert trained == 3 * ["interactions"]
 
