@@ -10,6 +10,7 @@ fastDP runs if it is installed, from its repository. `--tiny` shrinks the models
 
 import argparse
 import contextlib
+import copy
 import functools
 import gc
 import io
@@ -34,27 +35,39 @@ arguments = parser.parse_args()
 DEVICE = torch.device(arguments.device)
 ON_GPU = DEVICE.type == "cuda"
 BATCH, TOKENS, PIXELS = (32, 16, 32) if arguments.tiny else (512, 128, 224)
-CHUNKS = (BATCH // 16, BATCH // 8, BATCH // 4)
+CHUNKS = (BATCH // 8, BATCH // 4, BATCH // 2)
 LORA_LAYERS = {"bert": ["query", "value"], "gpt2": ["c_attn"], "vit": r".*\.(query|value|q_proj|v_proj)"}
 
 
-def build(name, lora):
+@functools.cache
+def base_model(name):
     torch.manual_seed(0)
     small = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2} if arguments.tiny else {}
-    if name == "gpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **small))
-    elif name == "bert":
-        model = transformers.BertForSequenceClassification(transformers.BertConfig(**small))
-    else:
-        model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=PIXELS, **small))
+    with DEVICE:
+        if name == "gpt2":
+            return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **small)).cpu()
+        if name == "bert":
+            return transformers.BertForSequenceClassification(transformers.BertConfig(**small)).cpu()
+        return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=PIXELS, **small)).cpu()
+
+
+@functools.cache
+def records_for(name):
+    """In pinned memory, as a DataLoader's workers would leave them."""
+    x = torch.randn(BATCH, 3, PIXELS, PIXELS) if name == "vit" else torch.randint(30_000, (BATCH, TOKENS))
+    y = x if name == "gpt2" else torch.randint(2, (BATCH,))
+    return TensorDataset(*(each.pin_memory() if ON_GPU else each for each in (x, y)))
+
+
+def build(name, lora):
+    model = copy.deepcopy(base_model(name))
     if lora:
         head = None if name == "gpt2" else ["classifier"]
         config = peft.LoraConfig(r=8, target_modules=LORA_LAYERS[name], modules_to_save=head)
         model = peft.get_peft_model(model, config)
-    x = torch.randn(BATCH, 3, PIXELS, PIXELS) if name == "vit" else torch.randint(30_000, (BATCH, TOKENS))
     model = model.to(DEVICE).train()
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
-    return model, optimizer, TensorDataset(x, x if name == "gpt2" else torch.randint(2, (BATCH,)))
+    return model, optimizer, records_for(name)
 
 
 def logits_of(model, x):
@@ -148,10 +161,16 @@ def with_opacus(mode, name, lora, chunk):
 def with_fastdp(name, lora, chunk):
     import fastDP
 
+    fastDP.transformers_support.forward_swapper = lambda module: None  # It is for an older transformers.
     model, optimizer, dataset = build(name, lora)
+    # Told which weights come first, it skips the ordinary gradients of the others.
+    first = {"bert": ["_embeddings"], "gpt2": ["wte", "wpe"], "vit": ["patch_embeddings.projection.bias"]}[name]
+    if lora:
+        first = [key for key, _ in model.named_parameters() if ".0." in key and "lora_A" in key]
     options = {"batch_size": BATCH, "sample_size": 100 * BATCH, "epochs": 1, "noise_multiplier": 1.0}
-    fastDP.PrivacyEngine(model, clipping_fn="Abadi", **options).attach(optimizer)
-    return accumulating(model, optimizer, dataset, chunk)
+    fastDP.PrivacyEngine(model, clipping_fn="Abadi", origin_params=first, **options).attach(optimizer)
+    step = accumulating(model, optimizer, dataset, chunk)
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)(step)  # Its backward hooks need it too.
 
 
 def measured(make):
