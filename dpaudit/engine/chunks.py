@@ -15,6 +15,7 @@ from dpaudit.errors import InputError
 Chunks = Iterator[tuple[np.ndarray, int]]  # Each one's indices, and how many of the last ones are padding.
 
 SHORTEST = 1 / 16  # Of the longest record's length. However short a record is, it needs some memory of its own.
+_LEAST_FILLED = 16  # A chunk that takes less than one part in so many of its room is not worth a pass of its own.
 
 
 def split_evenly(batch: np.ndarray, chunk: int, multiple: int = 1) -> Chunks:
@@ -38,10 +39,14 @@ def split_fixed(batch: np.ndarray, chunk: int, usual_limit: int) -> Chunks:
 
 
 def split_by_length(batch: np.ndarray, chunk: int, lengths: np.ndarray) -> Chunks:
-    """Chunks of like length, each with about the tokens of `chunk` longest records. `lengths` are shares of theirs."""
+    """Chunks of like length, each with at most the tokens of `chunk` longest records. `lengths` are shares of theirs."""
     waiting = batch[np.argsort(-lengths[batch], kind="stable")]
     while len(waiting):
-        count = int(chunk / max(lengths[waiting[0]], SHORTEST))
+        longest = lengths[waiting[0]]
+        fitting = int(chunk / max(longest, SHORTEST))
+        # A GPU has room for the whole batch, and would spend most of its time on padding.
+        alike = int(np.count_nonzero(lengths[waiting[:fitting]] >= longest / 2))
+        count = max(alike, fitting // _LEAST_FILLED)
         yield waiting[:count], 0
         waiting = waiting[count:]
 

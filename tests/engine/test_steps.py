@@ -103,6 +103,9 @@ def test_chunks_of_like_length_keep_to_their_tokens_and_leave_the_sum_alone():
     padded_tokens = [len(part) * tokens[part].max() for part in chunks]
     assert max(padded_tokens) <= 8 * 128 and sum(padded_tokens) < 1.2 * tokens[::2].sum()
 
+    roomy = [part for part, _ in split_by_length(np.arange(2000), 512, tokens / 128)]
+    assert len(roomy) < 8 and sum(len(part) * tokens[part].max() for part in roomy) < 1.6 * tokens.sum()
+
     class Measured(list):
         lengths = tuple(len(each["ids"]) for each in TEXTS)
 
