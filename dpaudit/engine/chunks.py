@@ -15,7 +15,7 @@ from dpaudit.errors import InputError
 Chunks = Iterator[tuple[np.ndarray, int]]  # Each one's indices, and how many of the last ones are padding.
 
 SHORTEST = 1 / 16  # Of the longest record's length. However short a record is, it needs some memory of its own.
-_LEAST_FILLED = 16  # A chunk that takes less than one part in so many of its room is not worth a pass of its own.
+_LEAST_FILLED = 16  # A chunk that fills less than one part in so many is not worth a pass of its own.
 
 
 def split_evenly(batch: np.ndarray, chunk: int, multiple: int = 1) -> Chunks:
