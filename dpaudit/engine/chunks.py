@@ -39,7 +39,7 @@ def split_fixed(batch: np.ndarray, chunk: int, usual_limit: int) -> Chunks:
 
 
 def split_by_length(batch: np.ndarray, chunk: int, lengths: np.ndarray) -> Chunks:
-    """Chunks of like length, each with at most the tokens of `chunk` longest records. `lengths` are shares of theirs."""
+    """Chunks of like length, with at most the tokens of `chunk` longest records. `lengths` are shares of theirs."""
     waiting = batch[np.argsort(-lengths[batch], kind="stable")]
     while len(waiting):
         longest = lengths[waiting[0]]
