@@ -15,7 +15,7 @@ from pathlib import Path
 import dpaudit
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tests.verify.corpus import FAULTY, SCRIPTS, SOUND
+from tests.verify.corpus import FAULTY, SCRIPTS, SOUND, is_named
 
 FIRST_STEP = """import os, runpy, sys, torch
 torch.Tensor.backward = lambda *arguments: os._exit(0)
@@ -35,11 +35,11 @@ def sound(runs):
         )
 
 
-def faulty():
-    for name, (options, rule, words) in FAULTY.items():
-        result = dpaudit.verify(SCRIPTS / f"faulty_{name}.py", **options)
-        is_named = any(check.rule == rule and words in (check.reason or "") for check in result.checks)
-        print(f"{name}: {result.verdict}, {'named' if is_named else 'NOT NAMED'}", flush=True)
+def faulty(runs):
+    for name, (options, _) in FAULTY.items():
+        results = [dpaudit.verify(SCRIPTS / f"faulty_{name}.py", **options) for _ in range(runs)]
+        named = sum(is_named(each, name) for each in results)
+        print(f"{name}: {dict(Counter(each.verdict for each in results))}, named in {named}", flush=True)
 
 
 def added_time():
@@ -60,4 +60,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         added_time()
-        faulty() if arguments.faulty else sound(arguments.runs)
+        (faulty if arguments.faulty else sound)(arguments.runs)

@@ -8,7 +8,7 @@ import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = ("cli.main", "api.judging", "report.formats", "studies.train", "verify.host.session")
-CONTEXT.set_forkserver_preload([f"dpaudit.{name}" for name in _PRELOADED])
+CONTEXT.set_forkserver_preload([f"dpaudit.{name}" for name in _PRELOADED] + ["opacus"])
 
 
 def host_in_copy(command, log, seconds):

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from dpaudit.evaluation.examples import Examples
     from dpaudit.evaluation.subject import Subject
     from dpaudit.results import Check
-    from dpaudit.verify.checks import VerifyResult
+    from dpaudit.verify.result import VerifyResult
 
 _FOR_PREDICTIONS = ("prediction", "baseline_prediction", "score", "baseline_score")
 _FOR_A_MODEL = ("arch", "test_data", "twin_lr", "accept_guess", "show_images")
@@ -316,7 +316,7 @@ def verify(
     config: File | None = None,
     **options: Unpack[keywords.Verify],
 ) -> VerifyResult:
-    """Measure the first steps of a training script, and judge them against the ε that it claims.
+    """Measure a training script, and judge it against the ε that it claims.
 
     For example, `assert dpaudit.verify("train.py", ["--lr=1"]).verdict == "pass"`. The script may be a notebook, and
     `module=` names a module in its place.

@@ -29,7 +29,7 @@ from dpaudit.studies.remedy.result import RemedyResult
 from dpaudit.studies.scaffold import ScaffoldResult
 from dpaudit.studies.sweep import SweepResult
 from dpaudit.studies.train import TrainResult
-from dpaudit.verify.checks import VerifyResult
+from dpaudit.verify.result import VerifyResult
 
 _RESULTS = (
     *(TrainResult, DisparityResult, ExplainResult, RemedyResult, FnrResult, AttackResult, PretrainResult, AuditResult),

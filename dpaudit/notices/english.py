@@ -301,6 +301,10 @@ WARNINGS = {
         "so anything that the script wrote to it, or to other large files and folders, is changed."
     ),
     "script-seeded": "A fixed seed ({where}) gives every run the same noise, which whoever knows it can remove.",
+    "steps-taken-as-public": (
+        "The first {updates:,} updates have no noise. They use other records than the noised ones, which are taken to "
+        "be public."
+    ),
     "more-noise-than-claimed": (
         "The noise multiplier is {measured:.3g}, well above the {claimed:.3g} claimed. That costs accuracy, or else "
         "the probes fell short of the clip norm."

@@ -5,22 +5,21 @@ import math
 from dpaudit import progress
 from dpaudit.config.settings import Settings
 from dpaudit.errors import InputError
-from dpaudit.privacy.accounting import spent
 from dpaudit.privacy.other_bounds import shuffled_batches_epsilon
-from dpaudit.privacy.statement import USUAL_DELTA, Privacy
+from dpaudit.privacy.statement import Privacy
 from dpaudit.results import Check, worst_verdict
-from dpaudit.verify.checks import CHECKS, Claimed, Evidence, Measured, Sampler, VerifyResult, sampler_of
+from dpaudit.verify.checks import CHECKS, worst_probe
+from dpaudit.verify.evidence import LEAST_MULTIPLIER, NO_CLAIM, Evidence, epsilon_of
 from dpaudit.verify.launch import launch
-from dpaudit.verify.observation import Observation, ProbedStep
+from dpaudit.verify.observation import Observation
+from dpaudit.verify.result import Measured, VerifyResult
 
 # Any other fault leaves no ε at all.
 _PRICED = {"noise_multiplier", "sampling", "sample_rate", "accounting"}
-_LEAST_MULTIPLIER = 0.1  # Below this, an ε would be in the thousands, and slow to find.
-_RANGE_IN_INTERVALS = 2.4  # A probed step's range, in widths of a 95% interval.
 
 
 def observe(script: str, settings: Settings) -> Observation:
-    """What the script does in its first steps. If it crashes, its own error is raised."""
+    """What the script does. If it crashes before a step is measured, its own error is raised."""
     with progress.task("Measuring the script", 1):
         ended = launch(script, settings)
     if ended.code is None:
@@ -30,92 +29,99 @@ def observe(script: str, settings: Settings) -> Observation:
     if observation and observation.ending != "crashed":
         return observation
     said = (observation and observation.reason) or ended.last_words or f"it ended with code {ended.code}"
+    if observation and observation.probes:
+        return observation.replace(reason=said)
     raise InputError(f"{settings.module or script} failed: {said}")
 
 
 def judge(script: str, seen: Observation, settings: Settings) -> VerifyResult:
-    """The checks, with the claim and the measurements side by side. A stated figure overrules the script's own."""
-    claim = _claim(seen, settings)
-    sampler = sampler_of(seen.batches, settings.records, claim.sample_rate)
-    evidence = Evidence(seen, claim, sampler, heard=settings.sigma is None)
-    if seen.steps:
-        checks = [check(evidence).replace(rule=rule) for rule, check in CHECKS.items()]
-    else:
-        reason = seen.reason or "no step was seen in which an nn.Module's weights were trained by autograd"
-        checks = [Check(rule="followed", limit=0, value=None, ci=None, verdict="inconclusive", reason=reason)]
+    """The checks, with the claim and the measurements side by side. If the script crashed, only a fault is reported."""
+    evidence = Evidence(seen, settings)
+    checks = [check(evidence).replace(rule=rule) for rule, check in CHECKS.items()] if seen.probes else []
+    if not (seen.probes and seen.is_followed):
+        checks.append(evidence.unless(_why_unfollowed(seen)).replace(rule="followed"))
+    verdict = worst_verdict([check.verdict for check in checks]) or "inconclusive"
+    if seen.ending == "crashed" and verdict != "fail":
+        raise InputError(f"{settings.module or script} failed: {seen.reason}")
     return VerifyResult(
-        verdict=worst_verdict([check.verdict for check in checks]) or "inconclusive",
-        claimed=claim,
+        verdict=verdict,
+        claimed=evidence.claim,
         measured=_measured(evidence, checks),
         checks=checks,
-        privacy=Privacy.unknown("a script's first steps can refute an ε, but cannot prove one"),
+        privacy=Privacy.unknown("measuring a script can refute an ε, but cannot prove one"),
         setup={"script": " ".join([script, *settings.args])},
     )
 
 
-def _claim(seen: Observation, settings: Settings) -> Claimed:
-    opacus = seen.opacus
-    heard_noise, heard_rate = opacus.history[0] if opacus.history else (opacus.noise_multiplier, None)
-    z, rate = settings.sigma or heard_noise, settings.sample_rate or heard_rate
-    steps = settings.steps or (settings.epochs and rate and math.ceil(settings.epochs / rate)) or opacus.steps
-    is_assumed = not steps
-    steps = int(steps or (math.ceil(1 / rate) if rate else 0))
-    delta = settings.delta or opacus.delta or USUAL_DELTA
-    return Claimed(
-        source="options" if settings.sigma else "none" if z is None else "opacus",
-        noise_multiplier=z,
-        sample_rate=rate,
-        steps=steps or None,
-        steps_assumed=is_assumed,
-        delta=delta,
-        clip=settings.clip or opacus.clip,
-        epsilon=_poisson_epsilon(z, rate, steps, delta) if z and rate else None,
-    )
+def _why_unfollowed(seen: Observation) -> str:
+    if seen.has_gradients and not seen.updates and not seen.reason:
+        return "no weight ever moves, as with a learning rate of 0 or an optimizer that holds other weights"
+    return seen.reason or "no step was seen in which a model's weights were trained"
 
 
 def _measured(evidence: Evidence, checks: list[Check]) -> Measured:
     sampler, seen = evidence.sampler, evidence.seen
-    value = next((check.value for check in checks if check.rule == "noise_multiplier"), None)
-    step = next((each for each in seen.steps if each.multiplier is not None and each.multiplier == value), None)
     failed = {check.rule for check in checks if check.verdict == "fail"}
-    passed = {check.rule for check in checks if check.verdict == "pass"}
-    if step is None and evidence.claim.noise_multiplier is None and "clipping" in passed:
-        step = min((each for each in seen.steps if each.multiplier), key=_roughness, default=None)
-    z = step.multiplier if step else None
-    if "noise_multiplier" in failed and (step is None or "clipping" in failed):
-        z, step = 0.0, None
-    found = Measured(noise_multiplier=z, sampling=sampler.kind, sample_rate=sampler.rate, steps_watched=seen.updates)
+    noise = next((check for check in checks if check.rule == "noise_multiplier"), None)
+    probe = worst_probe(evidence) if noise and (noise.limit or noise.reason == NO_CLAIM) else None
+    z = probe.multiplier if probe else None
+    if "clipping" in failed or ("noise_multiplier" in failed and probe is None):
+        z, probe = 0.0, None
+    found = Measured(
+        noise_multiplier=z,
+        sampling=sampler.kind,
+        sample_rate=sampler.rate,
+        steps_watched=seen.updates,
+        steps_probed=len(seen.probes),
+        is_whole_run=seen.ending == "finished",
+    )
     found = found.with_known(sample_rate_ci=sampler.rate_ci, records=sampler.population)
-    if step and z:
-        margin = _roughness(step) ** (1 / _RANGE_IN_INTERVALS)
+    if probe and z:
+        margin = math.exp(1.96 * probe.error)
         found = found.replace(
-            noise_multiplier_ci=(z / margin, z * margin), sensitivity=step.sensitivity, noise=step.noise
+            noise_multiplier_ci=(z / margin, z * margin), sensitivity=probe.sensitivity, noise=probe.noise
         )
-    if failed - _PRICED or (z is not None and z < _LEAST_MULTIPLIER):
+    if failed - _PRICED or (z is not None and z < LEAST_MULTIPLIER):
         return found.replace(implied_epsilon=None, reason="with these faults, no useful ε follows")
-    epsilon = _implied(z, sampler, evidence.claim, failed) if z else None
-    return found.replace(implied_epsilon=epsilon).with_known(reason=None if epsilon else "too little was measured")
+    if not z or (not failed and any(check.verdict != "pass" for check in checks)):
+        return found.replace(implied_epsilon=None, reason="too little was measured")
+    if not failed:
+        return _as_claimed(found, evidence)
+    epsilon = _implied(z, evidence, failed)
+    return found.replace(implied_epsilon=epsilon).with_known(reason=None if epsilon else "no useful ε follows")
 
 
-def _roughness(step: ProbedStep) -> float:
-    assert step.multiplier and step.multiplier_range
-    return step.multiplier_range[1] / step.multiplier
+def _as_claimed(found: Measured, evidence: Evidence) -> Measured:
+    """No fault was found, so the claim stands as far as the run was watched."""
+    claim, watched = evidence.claim, evidence.steps_taken
+    if claim.sample_rate == 1:
+        watched = max((each.most_uses or each.steps for each in evidence.seen.data), default=0)
+    if found.is_whole_run and claim.epsilon:
+        return found.replace(implied_epsilon=claim.epsilon)
+    if found.is_whole_run or not (claim.noise_multiplier and claim.sample_rate):
+        return found.replace(implied_epsilon=None, reason="no useful ε follows")
+    epsilon = epsilon_of([(claim.noise_multiplier, claim.sample_rate, watched)], claim.delta)
+    reason = f"it is undecided beyond the {found.steps_watched:,} steps that were watched"
+    return found.replace(
+        implied_epsilon=None, watched_epsilon=claim.epsilon if claim.steps_assumed else epsilon, reason=reason
+    )
 
 
-def _implied(z: float, sampler: Sampler, claim: Claimed, failed: set[str]) -> float | None:
+def _implied(z: float, evidence: Evidence, failed: set[str]) -> float | None:
     """A claimed figure stands wherever the measured one does not refute it."""
+    claim, sampler = evidence.claim, evidence.sampler
     z = z if "noise_multiplier" in failed else claim.noise_multiplier or z
     rate = sampler.rate if "sample_rate" in failed else claim.sample_rate or sampler.rate
-    if not rate or claim.steps is None:
+    steps = max(claim.steps or 0, evidence.steps_taken + evidence.seen.claim.stored_steps)
+    if not rate or not steps:
         return None
-    if sampler.kind == "shuffle" and sampler.rate and sampler.population and sampler.batch_size:
-        epochs = math.ceil(claim.steps / math.ceil(sampler.population / sampler.batch_size))
-        return max(shuffled_batches_epsilon(z, epochs, claim.delta), claim.epsilon or 0)
-    return _poisson_epsilon(z, rate, claim.steps, claim.delta) if sampler.kind == "poisson" else None
-
-
-def _poisson_epsilon(z: float, rate: float, steps: int, delta: float) -> float | None:
-    try:
-        return spent(((z, min(1.0, rate), steps),), delta).epsilon
-    except InputError:
-        return None
+    if claim.sample_rate == 1:
+        uses = max(each.most_uses or 0 for each in evidence.seen.data)
+        epsilon = epsilon_of([(z, 1.0, max(claim.steps or 0, uses))], claim.delta)
+    elif sampler.kind == "shuffle" and sampler.population and sampler.batch_size:
+        epochs = math.ceil(steps / math.ceil(sampler.population / sampler.batch_size))
+        epsilon = shuffled_batches_epsilon(z, epochs, claim.delta)
+    else:
+        epsilon = epsilon_of([(z, rate, steps)], claim.delta) if sampler.kind == "poisson" else None
+    heard = epsilon_of(evidence.accountant.history, claim.delta) if evidence.accountant else None
+    return epsilon and max(epsilon, heard or 0, claim.epsilon or 0)

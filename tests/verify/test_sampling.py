@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dpaudit.verify.checks import sampler_of
 from dpaudit.verify.observation import Batches
+from dpaudit.verify.sampling import sampler_of
 
 RECORDS = 2000
 

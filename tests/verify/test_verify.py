@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import dpaudit
-from dpaudit.verify import launch
+from dpaudit.config.settings import Settings
+from dpaudit.verify import launch, run
 from tests.forking import host_in_copy
 from tests.helpers import pld_epsilon
-from tests.verify.corpus import FAULTY, SCRIPTS, SOUND, STATED
+from tests.verify.corpus import FAULTY, SCRIPTS, SLOW, SOUND, STATED, faults_of, is_named
 
 
 @pytest.fixture
@@ -17,27 +18,47 @@ def forked(monkeypatch):
     monkeypatch.setattr(launch, "_run", host_in_copy)
 
 
-@pytest.mark.parametrize("name", [name for name in SOUND if name != "cnn"])
+@pytest.mark.parametrize("name", [name for name in SOUND if name not in {"cnn", "vmap", *SLOW}])
 def test_a_sound_script_is_not_accused(forked, name):
     result = dpaudit.verify(SCRIPTS / f"sound_{name}.py", **SOUND[name])
     assert [(check.rule, check.reason) for check in result.checks if check.verdict != "pass"] == []
     noise = next(check for check in result.checks if check.rule == "noise_multiplier")
-    assert result.measured.noise_multiplier == pytest.approx(noise.limit, rel=0.03)
+    if name == "microbatches":  # No record that is tried turns a group all the way round.
+        assert noise.limit <= result.measured.noise_multiplier < 2 * noise.limit
+    else:
+        assert result.measured.noise_multiplier == pytest.approx(noise.limit, rel=0.03 if name == "adaptive" else 0.002)
+    assert result.measured.is_whole_run
     assert result.measured.implied_epsilon == result.claimed.epsilon
-    assert result.warnings == []
+    assert [each.code for each in result.notices] == ["steps-taken-as-public"] * (name == "adaptive")
+    if name == "clients":
+        assert result.claimed.epsilon == pytest.approx(pld_epsilon([(1.1, 0.05, 506)], 1e-5), rel=0.01)
 
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_each_fault_is_caught_and_named(forked, name):
-    options, rule, words = FAULTY[name]
-    result = dpaudit.verify(SCRIPTS / f"faulty_{name}.py", **options)
-    (check,) = [check for check in result.checks if check.rule == rule]
-    assert (result.exit_code, check.verdict) == (1, "fail"), result.checks
-    assert words in check.reason
+    result = dpaudit.verify(SCRIPTS / f"faulty_{name}.py", **FAULTY[name][0])
+    assert result.exit_code == 1 and is_named(result, name), faults_of(result)
     if name == "clip_squared":
-        expected = pld_epsilon([(result.measured.noise_multiplier, 0.025, 2000)], 1e-5)
-        assert result.measured.implied_epsilon == pytest.approx(expected, rel=0.01)
-        assert check.subject.startswith("common.py:")
+        assert result.measured.implied_epsilon == pytest.approx(pld_epsilon([(0.55, 0.025, 8)], 1e-5), rel=0.01)
+        assert next(check for check in result.checks if check.verdict == "fail").subject.startswith("common.py:")
+
+
+def test_a_run_that_is_cut_short_leaves_its_epsilon_undecided(forked):
+    settings = Settings(**STATED)
+    seen = run.observe(str(SCRIPTS / "sound_vmap.py"), settings)
+    assert run.judge("", seen, settings).verdict == "pass"
+    cut_short = run.judge("", seen.replace(ending="stopped"), Settings(**STATED | {"steps": 2000})).measured
+    assert (cut_short.is_whole_run, cut_short.steps_watched, cut_short.implied_epsilon) == (False, 8, None)
+    assert cut_short.watched_epsilon == pytest.approx(pld_epsilon([(1.1, 0.025, 8)], 1e-5), rel=0.01)
+    unclaimed = run.judge("", seen, Settings(**STATED | {"sigma": None}))
+    assert unclaimed.verdict == "inconclusive"
+    assert unclaimed.measured.noise_multiplier == pytest.approx(1.1, rel=0.002)
+
+
+def test_weights_that_never_move_are_no_fault_of_the_noise(forked):
+    Path("s.py").write_text("import torch\nfor _ in range(9): torch.nn.Linear(2, 1)(torch.ones(3, 2)).sum().backward()")
+    (check,) = dpaudit.verify("s.py", **STATED).checks
+    assert check.verdict == "inconclusive" and "no weight ever moves" in check.reason
 
 
 def test_the_command_leaves_the_users_model_alone_and_never_passes_an_epsilon(cli):
@@ -65,6 +86,3 @@ def test_what_cannot_be_followed_is_undecided_and_changes_no_file(cli, forked):
     Path("s.py").write_text("import os, pathlib\npathlib.Path('kept.txt').write_text('lost')\nos.remove('kept.txt')")
     assert cli.json("verify s.py", code=3)["verdict"] == "inconclusive"
     assert Path("kept.txt").read_text() == "mine"
-    result = dpaudit.verify(SCRIPTS / "sound_vmap.py", **STATED | {"sigma": None})
-    assert result.verdict == "inconclusive"
-    assert result.measured.noise_multiplier == pytest.approx(1.1, rel=0.03)

@@ -8,7 +8,7 @@ from dpaudit.report.views.common import VERDICTS, gate_blocks, handling_notes, p
 from dpaudit.results import Result
 
 _SCRIPT_VERDICTS = {
-    "pass": "NO FAULT FOUND in the first steps. That does not show that the ε holds.",
+    "pass": "NO FAULT FOUND in the steps that were watched. That does not show that the ε holds.",
     "fail": "REFUTED: the script does not do what its ε assumes, or breaks the policy.",
     "inconclusive": "INCONCLUSIVE: no fault was found, but not everything could be measured.",
 }

@@ -3,7 +3,7 @@
 from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text, number
 from dpaudit.report.views.common import check_note
 from dpaudit.stats import rounded_up
-from dpaudit.verify.checks import VerifyResult
+from dpaudit.verify.result import VerifyResult
 
 _OUTCOMES = {"pass": "no fault", "fail": "fail", "inconclusive": "inconclusive"}
 _ASSUMPTIONS = {
@@ -13,11 +13,11 @@ _ASSUMPTIONS = {
     "all_noised": "Nothing learns without noise",
     "fresh_noise": "The noise is fresh at each step",
     "one_step_each": "A record counts in its own step only",
-    "sampling": "Batches are Poisson samples",
+    "sampling": "Batches are drawn as claimed",
     "sample_rate": "Their rate is as claimed",
     "divisor": "The batch's real size is not used",
     "empty_batches": "Empty batches get a step, or are too rare to matter",
-    "accounting": "Any accountant hears of each step",
+    "accounting": "Every step is counted",
     "followed": "The script can be followed",
 }
 
@@ -54,8 +54,8 @@ def _figures(result: VerifyResult) -> Table:
         ],
         ["Sampling", claimed.sampling, measured.sampling or "–", ""],
         ["Sample rate", number(claimed.sample_rate), number(measured.sample_rate), interval(measured.sample_rate_ci)],
-        ["Most that a record moves an update", "", number(measured.sensitivity), ""],
-        ["Noise on each weight's update", "", number(measured.noise), ""],
+        ["Most that a record moves the sum", "", number(measured.sensitivity), ""],
+        ["Noise on each coordinate of it", "", number(measured.noise), ""],
         [f"ε at δ = {claimed.delta:g}", *epsilons, ""],
     ]
     return Table(["Figure", "Claimed", "Measured", "95% CI"], rows)
@@ -63,10 +63,17 @@ def _figures(result: VerifyResult) -> Table:
 
 def _note(result: VerifyResult) -> str:
     claimed, measured = result.claimed, result.measured
-    text = f"{measured.steps_watched:,} steps were watched."
+    steps = f"{measured.steps_watched:,} steps"
+    text = f"All {steps} were watched" if measured.is_whole_run else f"Only the first {steps} were watched"
+    text += f", and {measured.steps_probed:,} of them probed."
     if claimed.steps:
         text += f" ε is for {claimed.steps:,} steps"
-        text += ", one epoch; --steps or --epochs gives the whole run." if claimed.steps_assumed else "."
+        text += "; --steps or --epochs gives the whole run." if claimed.steps_assumed else "."
+    if measured.watched_epsilon is not None:
+        return (
+            f"{text} The watched steps imply {rounded_up(measured.watched_epsilon)}. Beyond them ε is undecided; "
+            "a higher --time-limit watches more."
+        )
     if measured.implied_epsilon is None:
         return f"{text} No ε is implied: {measured.reason}."
     return (

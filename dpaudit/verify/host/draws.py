@@ -1,265 +1,320 @@
-"""The script's randomness: watching how batches are drawn, and steering every draw in a replay."""
+"""The ways in which scripts draw a batch. Each draw is shown to the watcher, which may put other records in its place.
 
-import gc
-import os
-import random
-import re
+Nothing here knows which draw is the batch. `calibration.py` finds that out by trying.
+"""
+
+from __future__ import annotations
+
+import operator
 import sys
-import time
-import traceback
-from collections import Counter
-from collections.abc import Sized
-from typing import Any, Literal
+from typing import Any, Callable, ClassVar, Sized
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch import Tensor
+from torch.utils.data import DataLoader, dataloader
 
-from dpaudit.verify.host import patching
-from dpaudit.verify.host.patching import patch
+from .patching import after_import, patch
+from .steps import Draw, Source
+from .watch import Watcher
 
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_UNSEEDED_TORCH = torch.Generator().initial_seed()  # A new generator always starts from this one.
-_LARGEST_TYPED_SEED = 10**5
-_LEAST_POPULATION = 16
-_MOST_DRY_BATCHES, _DRY_SECONDS = 3000, 0.7
+try:
+    import numpy as np
+except ImportError:
+    np = None  # type: ignore[assignment]
 
-# `usual` only keeps a batch from being empty. `first` and `second` differ in one record.
-Steering = Literal["usual", "empty", "first", "second"]
-
-
-class Generators:
-    """Every source of randomness that the script has, so that a replay can repeat it or draw afresh.
-
-    The operating system's bytes come from a stream of ours, or no step could be repeated.
-    """
-
-    def __init__(self, source: str) -> None:
-        self.typed = set(re.findall(r"\d+", source + " ".join(sys.argv)))
-        self.system = random.Random(os.urandom(16))
-        self.seeds: dict[int, Any] = {}
-        self.found: list[Any] = []
-        self.is_in_step = False
-        for owner, name in ((os, "urandom"), (random, "_urandom")):
-            setattr(owner, name, self.system.randbytes)
-        self.shared = {"numpy": np.random.mtrand._rand, "python": random._inst}
-        patch(torch, "manual_seed", self._seeding(torch.default_generator))
-        patch(np.random, "seed", self._seeding(self.shared["numpy"]))
-        patch(random, "seed", self._seeding(self.shared["python"]))
-        for owner, names in ((torch, ("randn", "randn_like", "normal")), (np.random, ("normal", "randn"))):
-            for name in names:
-                patch(owner, name, self._drawing)
-
-    def _seeding(self, generator: Any) -> Any:
-        def seed(original: Any, *arguments: Any, **keywords: Any) -> Any:
-            self.seeds[id(generator)] = next(iter([*arguments, *keywords.values()]), None)
-            if generator is torch.default_generator or "seed" not in patching.lines:
-                patching.note("seed")
-            if self.is_in_step:
-                patching.note("seed in a step")
-            return original(*arguments, **keywords)
-
-        return seed
-
-    def _drawing(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self.is_in_step:
-            patching.note("noise")
-        return original(*arguments, **keywords)
-
-    def find(self) -> None:
-        """Look for the generators that the script holds. The collector does not list them, but lists their holders."""
-        held = gc.get_referents(*gc.get_objects())
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            held += frame.f_locals.values()
-        held += gc.get_referents(*(each for each in held if type(each) in (dict, tuple) and not gc.is_tracked(each)))
-        own = [each for each in held if issubclass(type(each), _KINDS) and type(each) is not random.SystemRandom]
-        every = (torch.default_generator, *self.shared.values(), self.system, *self.found, *own)
-        self.found = list({id(each): each for each in every}.values())
-
-    def is_fixed(self, generator: Any) -> bool:
-        """Whether it would start alike in every run. A seed counts if it is small, or is written in the script."""
-        seed = self.seeds.get(id(generator))
-        if isinstance(generator, torch.Generator):
-            seed = generator.initial_seed()
-        elif isinstance(generator, np.random.Generator):
-            seed = getattr(generator.bit_generator.seed_seq, "entropy", None)
-        return isinstance(seed, int) and (
-            seed < _LARGEST_TYPED_SEED or seed == _UNSEEDED_TORCH or str(seed) in self.typed
-        )
-
-    def salt(self, salt: int, spare_fixed: bool = False) -> None:
-        """Move each generator to a stream that only this `salt` gives."""
-        for position, each in enumerate(self.found):
-            if spare_fixed and self.is_fixed(each):
-                continue
-            seed = (1_000_003 * salt + 7919 * position + 10**6) % 2**32
-            if isinstance(each, torch.Generator):
-                each.manual_seed(seed)
-            elif isinstance(each, np.random.Generator):
-                each.bit_generator.state = type(each.bit_generator)(seed).state
-            else:
-                each.seed(seed)
+# From the draw that says most about the sampler to the one that says least.
+KINDS = ("coins", "loader", "indices", "single coins", "rows")
+_LEAST_POPULATION = 8
+_COMPARISONS = ("lt", "le", "gt", "ge")
 
 
 class Draws:
-    """Watches how batches are drawn, and steers a draw in a replay.
+    """`randomness.py` hands over what the generators give. Loaders and indexing are watched here."""
 
-    A Poisson batch comes from a number for each record, and any other from a list of indices.
-    """
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.is_in_sampler = False
+        self.uniform: tuple[Tensor, str] | None = None  # The last numbers that may become coins, and their place.
+        self.order: Tensor | None = None  # The last permutation.
+        self.gathered: tuple[Any, int, list[int] | None] = (None, 0, None)
+        self.flips: dict[str, _Flips] = {}
+        self.datasets: dict[int, Any] = {}  # Kept, so that no other takes the id of one.
+        _Coin.draws = self
+        for name in _COMPARISONS:
+            for owner, spelling in ((Tensor, f"__{name}__"), (Tensor, name), (torch, name)):
+                patch(owner, spelling, self._comparing(name))
+        patch(Tensor, "__getitem__", self._get_rows)
+        for owner in (torch, Tensor):
+            patch(owner, "index_select", self._select_rows)
+        patch(DataLoader, "_get_iterator", self._iterator)
+        patch(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
+        after_import("dpaudit.privacy.randomness", lambda module: patch(module.Randomness, "poisson_batch", self._own))
 
-    def __init__(self) -> None:
-        self.steering: Steering | None = None
-        self.was_steered = False
-        self.is_in_model = False
-        self.recent: list[tuple[int, str]] = []  # The population and kind of each draw since training began.
-        self.last_permuted: int | None = None
-        self.loaders: dict[int, DataLoader[Any]] = {}
-        self.delivered: Counter[int] = Counter()  # The records that each loader has given.
-        self.latest: int | None = None  # The loader that gave the last batch, and the one that feeds training.
-        self.feeding: int | None = None
-        self.last_sizes: dict[int, int] = {}  # Of each loader's last batch.
-        self.before_training: set[int] | None = None  # The loaders that gave a batch before the first gradient.
-        self.since_gradient: Counter[int] = Counter()  # The records that each has given since the latest one.
-        self._patch_numbers()
-        patch(DataLoader, "__iter__", self._iterate)
-        patch(_BaseDataLoaderIter, "_next_index", self._next_index)
+    def _offer(self, kind: str, place: Any, population: int, records: list[int], **known: Any) -> list[int] | None:
+        if population < _LEAST_POPULATION or not self.watcher.is_outside or self.watcher.is_in_gradient:
+            return None
+        return self.watcher.draw(Draw(Source(kind, place), population, records, **known))
 
-    def _patch_numbers(self) -> None:
-        uniform = {torch: ("rand",), np.random: ("rand", "random", "random_sample", "uniform")}
-        for owner, names in uniform.items():
-            for name in names:
-                patch(owner, name, self._uniform)
-        for owner, name in ((torch, "bernoulli"), (np.random, "binomial")):
-            patch(owner, name, self._coins)
-        for owner, name in ((torch, "randperm"), (np.random, "permutation"), (np.random, "choice")):
-            patch(owner, name, self._indices)
+    def _own(self, original: Any, randomness: Any, records: int, sample_rate: float) -> Any:
+        """dpaudit's sampler draws from a cipher. Only what it returns is believed, and not its rate."""
+        drawn = original(randomness, records, sample_rate)
+        chosen = self._offer("coins", "dpaudit", records, drawn.tolist())
+        return drawn if chosen is None else np.array(chosen, drawn.dtype)
 
-        class Watched(np.random.Generator):
-            """NumPy's own class cannot be patched."""
+    # A coin for each record.
 
-        for name, wrapper in {"random": self._uniform, "uniform": self._uniform, "binomial": self._coins}.items():
-            patch(Watched, name, wrapper)
-        for name in ("permutation", "choice"):
-            patch(Watched, name, self._indices)
-        patch(
-            np.random, "default_rng", lambda original, *seed, **named: Watched(original(*seed, **named).bit_generator)
-        )
-
-    @property
-    def population(self) -> int | None:
-        """The number of records that batches are drawn from."""
-        if self.recent:
-            return max(self.recent)[0]
-        dataset = self.loaders[self.feeding].dataset if self.feeding else None
-        return len(dataset) if isinstance(dataset, Sized) else self.last_permuted
-
-    def _is_batch_draw(self, drawn: Any) -> bool:
-        return not self.is_in_model and getattr(drawn, "ndim", 0) == 1 and len(drawn) >= _LEAST_POPULATION
-
-    def _uniform(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        drawn = original(*arguments, **keywords)
-        return self._steered(drawn, included=0, excluded=1) if self._is_batch_draw(drawn) else drawn
-
-    def _coins(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        drawn = original(*arguments, **keywords)
-        return self._steered(drawn, included=1, excluded=0) if self._is_batch_draw(drawn) else drawn
-
-    def _steered(self, drawn: Any, included: int, excluded: int) -> Any:
-        self._note(len(drawn), "each")
-        if self.steering is None or len(drawn) != self.population:
+    def uniforms(self, drawn: Any, place: str) -> Any:
+        """Uniform numbers become coins when they are compared with a rate."""
+        if isinstance(drawn, float):
+            return drawn if self.is_in_sampler else _Coin.at(drawn, place)
+        if drawn.ndim != 1 or len(drawn) < _LEAST_POPULATION:
             return drawn
-        drawn[:4] = included
-        if self.was_steered or (self.feeding and self.steering != "empty"):
+        if isinstance(drawn, Tensor):
+            self.uniform = drawn, place
             return drawn
-        if self.steering == "empty":
-            drawn[:] = excluded
-        elif self.steering != "usual":
-            drawn[-2], drawn[-1] = (included, excluded) if self.steering == "first" else (excluded, included)
-        self.was_steered = True
-        return drawn
+        return _marked(drawn, self, place, is_order=False)
 
-    def _indices(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        drawn = original(*arguments, **keywords)
-        source = next((each for each in arguments if not isinstance(each, np.random.Generator)), None)
-        if self.is_in_model or not isinstance(source, int | np.integer) or source < _LEAST_POPULATION:
+    def _comparing(self, name: str) -> Any:
+        def compare(original: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = original(*arguments, **keywords)
+            if self.uniform is None or len(arguments) != 2 or arguments[0] is not self.uniform[0]:
+                return result
+            place, self.uniform = self.uniform[1], None
+            return self.coins(result, place, highest_chance(name, arguments[1])) if self.watcher.is_outside else result
+
+        return compare
+
+    def coins(self, mask: Any, place: str, rate: float | None) -> Any:
+        """The same ones and zeros, or those of another batch."""
+        if getattr(mask, "ndim", 0) != 1 or not self.watcher.is_outside:
+            return mask
+        chosen = self._offer("coins", place, len(mask), _where(mask), rate=rate)
+        if chosen is not None:
+            mask[:] = 0
+            mask[chosen] = 1
+        return mask
+
+    def flip(self, place: str, is_in: bool, rate: float | None) -> bool:
+        """One record's coin, in a loop over the records."""
+        if not self.watcher.is_outside or self.is_in_sampler:
+            return is_in
+        flips = self.flips.get(place)
+        progress = self.watcher.normals, self.watcher.step.optimizer_steps
+        if flips is None or flips.progress != progress or flips.count == flips.population:
+            # A loop ends unseen, so its length is that of the shortest one so far.
+            population = flips.count if flips else None
+            if flips and flips.population:
+                population = min(flips.count, flips.population) if flips.count > 1 else flips.population
+            draw = Draw(Source("single coins", place), population or 0, [], rate)
+            chosen = self.watcher.draw(draw)
+            progress = self.watcher.normals, self.watcher.step.optimizer_steps
+            flips = self.flips[place] = _Flips(draw, chosen, progress, population)
+        return flips.next(is_in, rate)
+
+    # Lists of records.
+
+    def indices(self, drawn: Any, population: int, place: str) -> Any:
+        """Numbers below `population`, in a list, an array or a tensor."""
+        if not isinstance(drawn, list) and getattr(drawn, "ndim", 0) != 1:
             return drawn
-        if getattr(drawn, "ndim", 0) != 1 or not len(drawn):
+        if not self.watcher.is_outside or self.is_in_sampler:
             return drawn
-        if len(drawn) == source:
-            self.last_permuted = int(source)
-        self._note(int(source), "permutation" if len(drawn) == source else "choice")
-        if self.steering in ("first", "second") and not (self.was_steered or self.feeding):
-            drawn[0], self.was_steered = (drawn[0] + (self.steering == "second")) % source, True
-        return drawn
+        chosen = self._offer("indices", place, population, _listed(drawn))
+        return drawn if chosen is None else _like(drawn, chosen)
 
-    def _note(self, population: int, kind: str) -> None:
-        self.recent.append((population, kind))
-        if not self.feeding and population == self.population:
-            patching.note("batches")
+    def permutation(self, drawn: Any, place: str) -> Any:
+        """A batch is a slice of it."""
+        if isinstance(drawn, Tensor):
+            self.order = drawn
+            return drawn
+        return _marked(drawn, self, place, is_order=True)
 
-    def begin(self) -> None:
-        """Training starts here. Earlier draws may have made or split the data."""
-        self.recent, self.feeding = [], self.latest
-        self.delivered = Counter(self.last_sizes)
-
-    def note_gradient(self) -> None:
-        """Some records' gradient has been taken."""
-        if self.before_training is None:
-            self.before_training = set(self.last_sizes)
-        self.since_gradient = Counter()
-
-    def settle(self, records: int) -> None:
-        """After a first step on so many records, decide which loader draws the batches, if any does.
-
-        It is one that gave a batch before that step, and about one more after it. A loader for evaluation gives
-        none or many, and one that only cuts a batch into parts is new each time.
-        """
-        fitting = [
-            loader
-            for loader, given in self.since_gradient.items()
-            if loader in (self.before_training or ()) and given <= 3 * records + _LEAST_POPULATION
-        ]
-        self.feeding = fitting[-1] if fitting else None
-
-    def _iterate(self, original: Any, loader: DataLoader[Any]) -> Any:
-        # Workers would not survive a fork. The main process draws the batches either way.
-        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False)
-        iterator = original(loader)
-        self.loaders[id(loader)], iterator._watched_loader = loader, id(loader)
+    def _iterator(self, original: Any, loader: DataLoader[Any]) -> Any:
+        """Workers would not survive a fork. The main process draws the batches either way."""
+        settings = dict(vars(loader))
+        vars(loader).update(num_workers=0, timeout=0)
+        try:
+            iterator = original(loader)
+        finally:
+            vars(loader).update(settings)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+        iterator._watched_sampler = type(sampler).__name__
         return iterator
 
     def _next_index(self, original: Any, iterator: Any) -> Any:
-        indices, loader = original(iterator), getattr(iterator, "_watched_loader", None)
-        if loader is None or not hasattr(indices, "__len__"):
-            return indices
-        self.latest, self.last_sizes[loader] = loader, len(indices)
-        self.delivered[loader] += len(indices)
-        self.since_gradient[loader] += len(indices)
-        if loader != self.feeding:
-            return indices
-        patching.note("batches")
-        if self.steering in ("first", "second") and not self.was_steered and len(indices) and indices[-1] is not None:
-            other = (int(indices[-1]) + (self.steering == "second")) % len(iterator._dataset)
-            indices, self.was_steered = [*indices[:-1], other], True
-        return indices
+        self.is_in_sampler = True
+        try:
+            drawn = original(iterator)
+        finally:
+            self.is_in_sampler = False
+        dataset = iterator._dataset
+        if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
+            return drawn
+        try:
+            records = [operator.index(each) for each in _listed(drawn)]
+        except TypeError:  # A loader of single records, or of keys.
+            return drawn
+        chosen = self._offer("loader", (getattr(iterator, "_watched_sampler", ""), len(dataset)), len(dataset), records)
+        if len(self.datasets) < 100:
+            self.datasets[id(dataset)] = dataset
+        self.watcher.took_from(id(dataset), len(dataset))
+        return drawn if chosen is None else _like(drawn, chosen)
 
-    def dry_run(self) -> tuple[list[int], bool] | None:
-        """The sizes of many more of the loader's batches, and whether an epoch holds no record twice."""
-        loader = self.loaders.get(self.feeding or 0)
-        if loader is None or not isinstance(loader.dataset, Sized):
+    # Rows of a tensor, however they were chosen.
+
+    def _get_rows(self, original: Any, tensor: Tensor, index: Any) -> Any:
+        first = index[0] if type(index) is tuple and index else index
+        if type(first) is not int and type(tensor) is Tensor:
+            chosen = self._rows(tensor, first)
+            if chosen is not None and tensor is self.order:
+                return torch.tensor(chosen, dtype=tensor.dtype)
+            if chosen is not None:
+                index = (chosen, *index[1:]) if type(index) is tuple else torch.tensor(chosen, dtype=torch.long)
+        return original(tensor, index)
+
+    def _select_rows(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) == 3 and arguments[1] == 0 and type(arguments[0]) is Tensor:
+            chosen = self._rows(arguments[0], arguments[2])
+            if chosen is not None:
+                arguments = (arguments[0], 0, torch.tensor(chosen, dtype=torch.long))
+        return original(*arguments, **keywords)
+
+    def _rows(self, tensor: Tensor, index: Any) -> list[int] | None:
+        watcher = self.watcher
+        is_slice = type(index) is slice and index.stop is not None
+        if not (is_slice or type(index) is list or getattr(index, "ndim", 0) == 1):
             return None
-        sampler: Any = loader.batch_sampler or loader.sampler
-        if type(sampler).__name__ == "BatchSplittingSampler":  # Opacus's BatchMemoryManager.
-            sampler = sampler.sampler
-        sizes: list[int] = []
-        is_permuted, end = True, time.monotonic() + _DRY_SECONDS
-        for _ in range(_MOST_DRY_BATCHES):
-            epoch: list[int] = []
-            for batch in sampler:
-                sizes.append(len(batch))
-                epoch += map(int, batch)
-                if len(sizes) >= _MOST_DRY_BATCHES or (len(sizes) > 30 and time.monotonic() > end):
-                    return sizes, is_permuted and len(set(epoch)) == len(epoch)
-            is_permuted = is_permuted and len(set(epoch)) == len(epoch) > max(sizes, default=0)
+        if watcher.is_in_gradient or not watcher.is_outside or self.is_in_sampler:
+            return None
+        if tensor.requires_grad or not tensor.ndim or len(tensor) < _LEAST_POPULATION or tensor.is_sparse:
+            return None
+        population, chosen = len(tensor), None
+        if tensor is self.order:
+            if not is_slice:
+                return None
+            drawn = Tensor.narrow(tensor, 0, *_span(index, population)).tolist()
+            return self._offer("indices", population, population, drawn)
+        if not watcher.knows_steps or watcher.source == Source("rows", population):
+            last_index, last_population, chosen = self.gathered
+            is_same = last_index == index if is_slice and type(last_index) is slice else last_index is index
+            was_used = any(each.was_used for each in watcher.step.draws[-1:])
+            if not is_same or last_population != population or was_used:  # Labels are taken by the same index.
+                records = list(range(*index.indices(population))) if is_slice else _where(index, unless_numbers=True)
+                chosen = self._offer("rows", population, population, records, are_positions=is_slice)
+                self.gathered = index, population, chosen
+        watcher.took_from(tensor.data_ptr(), population)
+        return chosen
+
+
+class _Flips:
+    """One loop's coins."""
+
+    def __init__(self, draw: Draw, chosen: list[int] | None, progress: Any, population: int | None) -> None:
+        self.draw, self.progress, self.population, self.count = draw, progress, population, 0
+        self.chosen = None if chosen is None else set(chosen)
+
+    def next(self, is_in: bool, rate: float | None) -> bool:
+        record, self.count = self.count, self.count + 1
+        self.draw.population = max(self.draw.population, self.count)
+        self.draw.rate = max(rate or 0, self.draw.rate or 0) or None
+        if is_in:
+            self.draw.records.append(record)
+        return is_in if self.chosen is None else record in self.chosen
+
+
+def _flipping(name: str) -> Callable[[Any, Any], Any]:
+    def compare(coin: _Coin, rate: Any) -> Any:
+        is_in = getattr(operator, name)(float(coin), rate)
+        return (
+            coin.draws.flip(coin.place, bool(is_in), highest_chance(name, rate)) if isinstance(rate, float) else is_in
+        )
+
+    return compare
+
+
+class _Coin(float):
+    """A uniform number that reports its comparison with a rate."""
+
+    draws: ClassVar[Draws]
+    place: str
+    __lt__, __le__, __gt__, __ge__ = map(_flipping, _COMPARISONS)
+
+    @classmethod
+    def at(cls, value: float, place: str) -> _Coin:
+        coin = cls(value)
+        coin.place = place
+        return coin
+
+    def __reduce__(self) -> Any:
+        return float, (float(self),)
+
+
+if np is not None:
+
+    class _Marked(np.ndarray):
+        """NumPy's arrays cannot be patched. This one reports a comparison or a slice, and gives plain results."""
+
+        mark: tuple[Draws, str, bool] | None = None
+
+        def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+            if "out" in keywords:
+                keywords["out"] = tuple(map(_plain, keywords["out"]))
+            result = getattr(ufunc, method)(*map(_plain, inputs), **keywords)
+            names = {np.less: "lt", np.less_equal: "le", np.greater: "gt", np.greater_equal: "ge"}
+            if self.mark and not self.mark[2] and ufunc in names and inputs[0] is self:
+                return self.mark[0].coins(result, self.mark[1], highest_chance(names[ufunc], inputs[1]))
+            return result
+
+        def __getitem__(self, index: Any) -> Any:
+            part = _plain(self)[index]
+            if self.mark and self.mark[2] and type(index) is slice:
+                return self.mark[0].indices(part, len(self), self.mark[1])
+            return part
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return _plain(self).__reduce_ex__(protocol)
+
+
+def _marked(array: Any, draws: Draws, place: str, is_order: bool) -> Any:
+    marked = array.view(_Marked)
+    marked.mark = draws, place, is_order
+    return marked
+
+
+def _plain(value: Any) -> Any:
+    return value.view(np.ndarray) if isinstance(value, _Marked) else value
+
+
+def highest_chance(comparison: str, threshold: Any) -> float | None:
+    """The highest with which a uniform number passes. There may be a threshold for each record."""
+    try:
+        values = torch.as_tensor(threshold, dtype=torch.float64) if not isinstance(threshold, float) else None
+    except (TypeError, RuntimeError):
         return None
+    if values is not None and not values.numel():
+        return None
+    low, high = (threshold, threshold) if values is None else (float(values.min()), float(values.max()))
+    return min(1.0, max(0.0, float(high if comparison[0] == "l" else 1 - low)))
+
+
+def _where(values: Any, unless_numbers: bool = False) -> list[int]:
+    """The places of a mask's ones."""
+    is_mask = "bool" in str(getattr(values, "dtype", ""))
+    if unless_numbers and not is_mask:
+        return _listed(values)
+    return values.nonzero().flatten().tolist() if isinstance(values, Tensor) else np.flatnonzero(values).tolist()
+
+
+def _span(index: slice, population: int) -> tuple[int, int]:
+    start, stop, _ = index.indices(population)
+    return start, max(0, stop - start)
+
+
+def _listed(values: Any) -> list[int]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _like(drawn: Any, records: list[int]) -> Any:
+    if isinstance(drawn, Tensor):
+        return torch.tensor(records, dtype=drawn.dtype)
+    return sys.modules["numpy"].array(records, drawn.dtype) if hasattr(drawn, "dtype") else records

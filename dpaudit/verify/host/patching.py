@@ -1,16 +1,21 @@
 """Putting wrappers in place of libraries' functions, and finding the user's code that calls them."""
 
+from __future__ import annotations
+
 import functools
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, Callable
+
+import torch
 
 _DPAUDIT = str(Path(__file__).parents[2])
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _DPAUDIT + os.sep)
+_HOST = os.path.dirname(__file__) + os.sep
 lines: dict[str, str] = {}  # What `note` has remembered.
 
 
@@ -23,6 +28,51 @@ def patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *arguments, **keywords)
 
     setattr(owner, name, patched)
+    if owner is torch and hasattr(torch.jit, "_builtins"):  # TorchScript knows torch's functions by identity.
+        torch.jit._builtins._register_builtin(patched, f"aten::{name}")
+
+
+def stand_in_class(real: type) -> Any:
+    """A subclass that can be patched, and takes the real class's instances for its own."""
+
+    class Kind(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real)
+
+    return Kind(real.__name__, (real,), {"__module__": real.__module__})
+
+
+def after_import(module_name: str, then: Callable[[Any], None]) -> None:
+    """Call `then` with this module once the script has imported it, from wherever Python finds it."""
+    if module_name in sys.modules:
+        then(sys.modules[module_name])
+        return
+
+    class Finder:
+        def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> Any:
+            if wanted != module_name:
+                return None
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            specs = (each.find_spec(wanted, path, target) for each in later if hasattr(each, "find_spec"))
+            spec = next(filter(None, specs), None)
+            if spec and hasattr(spec.loader, "exec_module"):
+                patch(spec.loader, "exec_module", executed)
+            return spec
+
+    def executed(original: Any, module: ModuleType) -> None:
+        original(module)
+        if module.__name__ == module_name:
+            then(module)
+
+    sys.meta_path.insert(0, Finder())
+
+
+def place() -> str:
+    """The code that is calling a patched function now. It is the same in every replay."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_HOST):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}"
 
 
 def note(what: str) -> None:

@@ -1,226 +1,307 @@
-"""One watched run: which steps are probed, when enough is known, and what is reported."""
+"""One watched run: which steps are probed, for how long the script is followed, and what is reported."""
 
+from __future__ import annotations
+
+import contextlib
 import gc
-import inspect
+import json
+import math
 import os
+import signal
+import statistics
 import time
+import zlib
+from collections import Counter
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Iterator, NoReturn
 
 import torch
-import torch._dynamo  # A first step imports it, which every replay of that step would do again.
-from opacus import PrivacyEngine, accountants
-from opacus.optimizers import DPOptimizer
 
-from dpaudit.verify.host import patching
-from dpaudit.verify.host.draws import Draws, Generators
-from dpaudit.verify.host.experiments import Experiments, Failed, Plan, Replayed, Resume, in_copy, replay, send
-from dpaudit.verify.host.patching import patch
-from dpaudit.verify.host.watch import Gate, Step, Watcher
-from dpaudit.verify.observation import Batches, Observation, OpacusClaim, ProbedStep, Properties
+from . import noise, patching
+from .additions import watch_additions
+from .calibration import Loop, calibrate
+from .claims import Claims
+from .draws import Draws
+from .history import History, are_private
+from .patching import patch
+from .probes import first_probe, later_probe
+from .randomness import Randomness
+from .readings import AtAdditions, InUpdate
+from .replays import Failed, OutOfTime, Replayer, Resume, answer
+from .schedule import Schedule
+from .steps import Plan, Step
+from .tensors import length
+from .trials import Setup, Trials
+from .watch import Watcher
 
-_PROBED, _MOST_PROBED = 3, 6  # Steps. More are probed only until two batches differ in size.
-_THOROUGH = 1  # The second, since by then a draw of a batch has been seen.
-_LEAST_STEPS, _MOST_STEPS, _WATCHING_SECONDS = 8, 300, 4.0
+with contextlib.suppress(ImportError):
+    import torch._dynamo  # A first step imports it, which every replay of that step would do again.
+
+_WATCHING, _MEASURING = 0.4, 0.85  # Shares of the time limit. The first is for the steps that follow the first probe.
+_MOST_LOOPS, _MOST_ATTEMPTS = 12, 3
+_MOST_MOVES = 2000  # In one step of a replay.
+_MOST_PINNED = 2 * 10**7  # Numbers.
 
 
 class Session:
     """In the script's own process it runs the experiments. In a copy it follows that copy's plan."""
 
-    def __init__(self, report: Path, source: str) -> None:
-        self.report, self.process = report, os.getpid()
-        self.claims, self.generators, self.draws = _Claims(), Generators(source), Draws()
-        self.watcher = Watcher(self.draws, self._between_steps)
+    def __init__(self, report: Path, source: str, seconds: float) -> None:
+        self.report, self.process, self.seconds = report, os.getpid(), seconds
+        self.replay = Replayer(time.monotonic() + _MEASURING * seconds - time.process_time())
+        self.watcher = watcher = Watcher(self._on_step, self._on_move, self._on_first_gradient)
+        self.randomness, self.claims = Randomness(watcher, Draws(watcher), source), Claims(watcher)
+        self.history, self.schedule = History(), Schedule()
         patch(torch, "set_num_threads", lambda original, count: None)  # A pool of threads would hang after a fork.
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiled code would hide its draws and its sums.
+        self.loop: Loop | None = None
+        self.setup: Setup | None = None  # Once the loop has been probed.
+        self.has_noise = True
+        self.waiting: list[tuple[Step, Any]] = []  # The steps that ended before that.
+        self.loops = self.attempts = self.size_attempts = 0
         self.sizes: list[int] = []
-        self.updates = 0
-        self.probed: list[ProbedStep] = []
-        self.properties = Properties()
-        self.last_experiments: Experiments | None = None
-        self.dry_run: tuple[list[int], bool] | None = None
+        self.probes: list[dict[str, Any]] = []
+        self.first: dict[str, Any] = {}  # The loop's first probe.
         self.problem: str | None = None
-        self.attempts = self.most_rows = 0
-        self.watching_since = 0.0
+        self.tuning_rows: list[int] = []  # Of gradients that set the noise's size before training.
+        self.has_tried_drift = False
+        self.stop_at = math.inf
         self.copy: Resume | None = None
         self.replayed: list[Step] = []
+        signal.signal(signal.SIGALRM, self._on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, 1, 1)
 
-    def _between_steps(self, ended: Step | None) -> None:
-        if self.copy:
-            assert ended is not None
-            self._follow_plan(self.copy, ended)
-            return
-        if ended and (ended.uses or ended.optimizer_steps):
-            if ended.records and not any(self.sizes):
-                self.draws.settle(ended.records)
-            self.sizes.append(ended.records)
-            self.updates += max(ended.optimizer_steps.values(), default=1)
-        if not self.sizes:
-            self.draws.begin()
-            self.generators.is_in_step = True
+    @contextlib.contextmanager
+    def _experimenting(self) -> Iterator[None]:
+        """A copy leaves the experiment here, and goes on with the script."""
+        start = time.monotonic()
+        gc.freeze()  # Or a collection in each copy would touch, and so copy, all memory.
         try:
-            if self._wants_probe():
-                self._probe()
-                self.watching_since = time.monotonic()
-            elif self._has_seen_enough():
-                self._end("stopped")
+            yield
         except Resume as copy:
             self._start_copy(copy)
-
-    def _wants_probe(self) -> bool:
-        are_all_alike = len({step.records for step in self.probed}) == 1
-        wanted = _MOST_PROBED if are_all_alike and len(set(self.sizes)) > 1 else _PROBED
-        return len(self.probed) < wanted and self.attempts < 5 * _MOST_PROBED and not self.problem
-
-    def _has_seen_enough(self) -> bool:
-        steps, is_late = len(self.sizes), time.monotonic() > self.watching_since + _WATCHING_SECONDS
-        return steps >= _MOST_STEPS or (steps >= _LEAST_STEPS and (is_late or self._dry_run_fits()))
-
-    def _dry_run_fits(self) -> bool:
-        """Whether one of the loader's batches makes one step."""
-        if not self.dry_run or not self.sizes:
-            return False
-        mean = sum(self.dry_run[0]) / len(self.dry_run[0])
-        return abs(sum(self.sizes) / len(self.sizes) - mean) <= 0.25 * mean + 4 * (mean / len(self.sizes)) ** 0.5
-
-    def _probe(self) -> None:
-        self.attempts += 1
-        if len(self.probed) <= _THOROUGH:
-            self.generators.find()
-            gc.freeze()  # Or a collection in each copy would touch, and so copy, all memory.
-        plain = replay(Plan((Gate(),)))
-        if plain is None or not plain.steps or not plain.steps[0].records:
             return
-        self.most_rows = 1000 + 20 * plain.steps[0].rows
-        is_thorough = len(self.probed) == _THOROUGH
-        try:
-            experiments = Experiments(plain.steps[0])
-            step = experiments.probe(self.updates, is_thorough)
         except Failed as error:
             self.problem = str(error)
+        gc.unfreeze()
+        self.schedule.seconds += time.monotonic() - start
+        self.stop_at += (time.monotonic() - start) * (len(self.probes) < 2)
+
+    def _on_alarm(self, *arguments: Any) -> None:
+        is_late = time.monotonic() > self.replay.deadline or (time.monotonic() > self.stop_at and self.probes)
+        if is_late and not self.watcher.is_busy:
+            self._end("stopped")
+
+    def _on_first_gradient(self) -> None:
+        """Gradients that are taken before training may set the clip norm."""
+        self.stop_at = time.monotonic() + _WATCHING * self.seconds
+        if any(each.source.kind == "coins" for each in self.watcher.step.draws[-3:]):
             return
-        if self.last_experiments:
-            step = step.with_known(likeness=experiments.excess_likeness(self.last_experiments))
-        self.probed.append(step)
-        self.last_experiments = experiments
-        if is_thorough:
-            self.properties = experiments.properties()
-            self.dry_run = in_copy(self.draws.dry_run)
+        self.watcher.whole.find()
+        with self._experimenting():
+            first, second = (self.replay(Plan(1, None, scales={0: scale})) for scale in (1.0, 3.0))
+            if noise.noises_differ(first, second):
+                self.tuning_rows = first[0].rows[: len(first[0].rows) // 2]
+
+    def _on_move(self) -> None:
+        moves = self.watcher.step.moves
+        noised = max(Counter(each.model for each in moves if each.is_noised is not False).values(), default=0)
+        if self.copy:
+            if len(moves) > _MOST_MOVES or (noised > 8 and not (self.loop and self.loop.has_local_steps)):
+                answer(self.copy.pipe, self.replayed)
+        elif self.loop is None or not self.watcher.knows_steps:
+            self._calibrate()
+        elif not self.loop.has_local_steps and (noised if self.has_noise else len(moves)) > 8:
+            self._calibrate()  # Batches have begun to come from elsewhere.
+
+    def _calibrate(self) -> None:
+        watcher = self.watcher
+        self.loops += 1
+        if self.loops > _MOST_LOOPS:
+            self.problem = "the script changes its way of training too often to be followed"
+            self._end("stopped")
+        if watcher.knows_steps:
+            self._settle_waiting()
+        loop = Loop(None)
+        with self._experimenting():
+            loop = calibrate(self.replay, watcher.step.draws, watcher.whole.populations(watcher.step.records))
+        if not self.copy:
+            self.loop, self.setup, self.attempts, self.sizes, self.has_noise = loop, None, 0, [], True
+            self.schedule.restart()
+            watcher.follow(loop.source)
+
+    def _on_step(self, step: Step) -> None:
+        if self.copy:
+            self._follow_plan(self.copy, step)
+            return
+        is_new = self.schedule.is_new_kind(step) and self.setup is not None and self.loops < _MOST_LOOPS
+        if is_new:  # It waits for the next move, at which the loop is looked at afresh.
+            self.setup, self.attempts, self.watcher.knows_steps = None, 0, False
+        self._record(step)
+        if is_new:
+            return
+        if self.setup is None:
+            if self.attempts < _MOST_ATTEMPTS:
+                self._probe_first()
+        elif self.has_noise and (self.schedule.is_due(self.history.updates, step) or self._needs_another_size()):
+            self._probe_later(self.setup)
+
+    def _needs_another_size(self) -> bool:
+        """Whether a use of the batch's size could only show between two probes, and has had no chance to."""
+        sizes = [each["records"] for each in self.probes if "records" in each and each["noise"]]
+        self.size_attempts += bool(sizes)
+        return len(set(sizes)) == 1 and len(set(self.sizes)) > 1 and self.size_attempts < 8
+
+    def _record(self, step: Step, is_last: bool = False) -> None:
+        assert self.loop is not None
+        start = self.watcher.weights.start
+        largest = max((key for key in step.update if key in start), key=lambda key: len(step.update[key]), default=None)
+        self.waiting.append((step, start[largest][1].flatten()[:4096].clone() if largest else None))
+        self.sizes += [len(each.records) for each in step.draws_of(self.loop.source)[-1:]]
+        if self.setup is not None or self.attempts >= _MOST_ATTEMPTS or is_last:
+            self._settle_waiting(is_last)
+
+    def _settle_waiting(self, is_last: bool = False) -> None:
+        for step, weights in self.waiting if self.loop else ():
+            self.history.add(step, self.loop, self.has_noise, weights, is_last and step is self.waiting[-1][0])  # type: ignore[arg-type]
+        self.waiting = []
+
+    def _trials(self, setup: Setup) -> Trials:
+        """A Poisson batch is often larger than the mean, and a script may cut it short."""
+        recent = self.sizes[-30:] or [0]
+        size = max(statistics.median_high(recent), sorted(recent)[len(recent) * 9 // 10])
+        return Trials(self.replay, setup, self.watcher.population, size)
+
+    def _probe_first(self) -> None:
+        assert self.loop is not None
+        self.attempts += 1
+        setup = Setup(self.loop, InUpdate())
+        with self._experimenting():
+            trials = self._trials(setup)
+            entry = first_probe(trials, self.watcher.weights.names)
+            if not entry["sensitivity"]:
+                raise Failed("no record of a batch moves the update")
+            self.setup, self.first, self.problem = setup, entry, None
+            self.has_noise = bool(
+                entry["noise"]
+                or entry["properties"].get("has_hidden_noise")
+                or entry["properties"].get("has_same_noise")
+            )
+            sizes = [len(each) for each in trials.levels.deviations.values()]
+            self.history.noise_sizes |= {*sizes, sum(sizes)}
+            self._settle_waiting()
+            self._keep(entry)
+
+    def _probe_later(self, setup: Setup) -> None:
+        known = self.first["properties"]
+        with self._experimenting():
+            try:
+                trials = self._trials(setup)
+                is_apart = all(each["properties"].get("coupling") is None for each in self.probes)
+                entry = later_probe(
+                    trials, is_apart and self.schedule.wants_coupling, known.get("size_in_update", False)
+                )
+            except OutOfTime:
+                return
+            except Failed:
+                if self.loops < _MOST_LOOPS:
+                    self.loops, self.setup, self.attempts = self.loops + 1, None, 0
+                return
+            last = self.probes[-1]
+            has_drifted = abs(entry["noise"] - last["noise"]) > 0.01 * last["noise"] and entry["heard"] == last["heard"]
+            if has_drifted and isinstance(setup.reading, AtAdditions) and not self.has_tried_drift:
+                self.has_tried_drift = True
+                steps = min(
+                    2 * (self.history.updates - last["index"]) + self.watcher.population // len(trials.full),
+                    _MOST_PINNED // entry["coordinates"],
+                )
+                if not known.get("has_other_noise") and noise.follows_data(trials, steps):
+                    entry["properties"]["carried"] = "clip"
+            if entry["sensitivity"]:
+                self._keep(entry)
+
+    def _keep(self, entry: dict[str, Any]) -> None:
+        assert self.loop is not None
+        entry["index"] = self.history.updates + self.loop.lag
+        entry["properties"]["has_fixed_seed"] = self.randomness.has_fixed_seed
+        self.probes.append(entry)
+
+    # In a copy.
 
     def _start_copy(self, copy: Resume) -> None:
-        self.copy, plan = copy, copy.plan
-        self.watcher.gate = plan.gates[0]
-        if plan.gates[0] != Gate():
-            self.watcher.most_rows = self.most_rows
-        self.watcher.keeps_calls = plan.steering in ("first", "second")
-        self.draws.steering = plan.steering
-        if plan.salt is not None:
-            self.generators.salt(plan.salt, plan.spares_fixed_seeds)
+        watcher, plan = self.watcher, copy.plan
+        self.copy, watcher.plan = copy, plan
+        watcher.follow(plan.source)
+        if not plan.is_natural:
+            self.randomness.turn_off_dropout()
+            watch_additions(watcher)
+        self._salt(plan)
 
-    def _follow_plan(self, copy: Resume, ended: Step) -> None:
-        self.replayed.append(ended)
-        if len(self.replayed) == len(copy.plan.gates):
-            send(copy.pipe, Replayed(self.replayed, self.draws.was_steered))
-        self.watcher.gate = copy.plan.gates[len(self.replayed)]
-        if copy.plan.later_salt is not None:
-            self.generators.salt(copy.plan.later_salt)
+    def _salt(self, plan: Plan) -> None:
+        if self.watcher.index in plan.salts:
+            self.randomness.salt(plan.salts[self.watcher.index])
+
+    def _follow_plan(self, copy: Resume, step: Step) -> None:
+        step.generator_state = zlib.crc32(repr(torch.get_rng_state()[:2600:13].tolist()).encode())
+        self.replayed.append(step)
+        if len(self.replayed) == copy.plan.steps:
+            answer(copy.pipe, self.replayed)
+        self.watcher.index += 1
+        self._salt(copy.plan)
+
+    # The end.
 
     def finish(self) -> NoReturn:
         """The script has ended by itself."""
-        if self.copy:
-            send(self.copy.pipe, Replayed([*self.replayed, self.watcher.end_step()], self.draws.was_steered))
+        self._close_last_step()
         self._end("finished")
 
     def crash(self, error: str | None) -> NoReturn:
         """The script has failed. Without an `error`, its last output says why."""
-        self._write(Observation(ending="crashed", reason=error))
+        if self.copy:
+            answer(self.copy.pipe, self.replayed)
+        self.problem = error
+        self._end("crashed")
 
     def give_up(self, reason: str) -> NoReturn:
         """The script cannot be followed from here."""
-        self._write(Observation(ending="unfollowed", reason=reason))
+        self._write({"ending": "unfollowed", "reason": reason})
 
-    def _end(self, ending: Any) -> NoReturn:
+    def _close_last_step(self) -> None:
+        self.watcher.is_busy = True
+        step = self.watcher.end_step()
+        if self.copy:
+            if step.update:
+                self._follow_plan(self.copy, step)
+            answer(self.copy.pipe, self.replayed)
+        if self.loop and (length(step.update) or (step.gradients_taken and step.normals)):
+            self._record(step, is_last=True)
+        elif not self.loop and not self.history.updates and step.gradients_taken:
+            self.problem = "the script takes too few steps to be measured" if step.update else None
+
+    def _end(self, ending: str) -> NoReturn:
+        watcher = self.watcher
+        watcher.is_busy = True
+        self._settle_waiting()
+        if ending == "stopped" and not self.probes:
+            self.problem = self.problem or "the time ran out; raise --time-limit"
         self._write(
-            Observation(
-                ending=ending,
-                reason=self.problem,
-                updates=self.updates,
-                steps=self.probed,
-                properties=self.properties,
-                batches=self._batches(),
-                opacus=self.claims.claim(self.watcher.has_stepped_privately),
-                lines=patching.lines,
-                uses_closure=self.watcher.uses_closure,
-            )
+            {
+                "ending": ending,
+                "reason": self.problem,
+                "probes": self.probes,
+                "is_followed": self.setup is not None or (self.attempts < _MOST_ATTEMPTS and self.loops <= _MOST_LOOPS),
+                "has_gradients": watcher.has_gradients,
+                "is_tuned_on_data": are_private(self.tuning_rows, self.history),
+                "claim": self.claims.claim(),
+                "lines": patching.lines,
+                "uses_closure": watcher.uses_closure,
+                **self.history.summary(),
+            }
         )
 
-    def _batches(self) -> Batches:
-        draws = self.draws
-        delivered = draws.delivered[draws.feeding] if draws.feeding else 0
-        rows_per_record = sum(self.sizes) / delivered if delivered else None
-        is_by_coins = False
-        if self.dry_run and (self._dry_run_fits() or (rows_per_record or 1) > 1.3):
-            sizes, is_permuted = self.dry_run
-        else:
-            # A new order for every step is no shuffle into batches.
-            orders = sum(kind == "permutation" for _, kind in draws.recent)
-            is_drawn_otherwise = len(draws.recent) > orders or orders >= len(self.sizes) - 1
-            is_by_coins = draws.recent.count((draws.population or 0, "each")) >= len(self.sizes) - 1
-            sizes = self.sizes + [0] * (self.updates - len(self.sizes))
-            is_permuted = (
-                self.dry_run[1] if self.dry_run else draws.last_permuted is not None and not is_drawn_otherwise
-            )
-        return Batches(
-            sizes=sizes,
-            population=draws.population,
-            is_permuted=is_permuted,
-            is_by_coins=is_by_coins,
-            rows_per_record=rows_per_record,
-        )
-
-    def _write(self, observation: Observation) -> NoReturn:
-        """Then leave at once, so that none of the script's own clean-up can save anything."""
+    def _write(self, observation: dict[str, Any]) -> NoReturn:
+        """Then leave at once, so that none of the script's own clean-up runs."""
         if os.getpid() == self.process:
-            self.report.write_text(observation.model_dump_json())
+            self.report.write_text(json.dumps(observation))
         os._exit(0)
-
-
-class _Claims:
-    """Reads the claim from the script's Opacus objects. It hears all that any accountant hears."""
-
-    def __init__(self) -> None:
-        self.optimizers: list[Any] = []
-        self.heard: dict[int, list[tuple[float, float]]] = {}
-        self.has_engine = False
-        self.planned: dict[str, Any] = {}
-        patch(DPOptimizer, "__init__", self._made)
-        patch(PrivacyEngine, "make_private", self._made_private)
-        patch(PrivacyEngine, "make_private_with_epsilon", self._planned)
-        for accountant in accountants.IAccountant.__subclasses__():
-            patch(accountant, "step", self._heard)
-
-    def _made(self, original: Any, optimizer: Any, /, *arguments: Any, **keywords: Any) -> None:
-        original(optimizer, *arguments, **keywords)
-        self.optimizers.append(optimizer)
-
-    def _made_private(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.has_engine = True
-        return original(*arguments, **keywords)
-
-    def _planned(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        given = inspect.signature(original).bind(*arguments, **keywords).arguments
-        self.planned = {"steps": round(given["epochs"] * len(given["data_loader"])), "delta": given["target_delta"]}
-        return original(*arguments, **keywords)
-
-    def _heard(self, original: Any, accountant: Any, *, noise_multiplier: float, sample_rate: float) -> None:
-        self.heard.setdefault(id(accountant), []).append((float(noise_multiplier), float(sample_rate)))
-        original(accountant, noise_multiplier=noise_multiplier, sample_rate=sample_rate)
-
-    def claim(self, has_stepped_privately: bool) -> OpacusClaim:
-        """What they say by now."""
-        history = max(self.heard.values(), key=len, default=[])
-        claim = OpacusClaim(history=history, has_engine=self.has_engine, **self.planned)
-        if not self.optimizers:
-            return claim
-        optimizer = self.optimizers[-1]
-        figures = {"noise_multiplier": float(optimizer.noise_multiplier), "clip": float(optimizer.max_grad_norm)}
-        return claim.replace(was_stepped=has_stepped_privately, **figures)

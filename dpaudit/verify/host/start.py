@@ -50,10 +50,10 @@ def _watch(script: Script, folder: Path, at_startup: Collection[str]) -> None:
 
     gpu.stand_in()
     script.prepare(at_startup)
-    session = Session(folder / OBSERVATION, script.source)
+    session = Session(folder / OBSERVATION, script.source, Request.read(folder).seconds)
     processes.notice_training_elsewhere(session.give_up)
     workers.stand_in()
-    gc.freeze()  # What is here already holds none of the script's generators.
+    gc.freeze()  # What is here already holds none of the script's data.
     try:
         script.run()
     except SystemExit as stop:

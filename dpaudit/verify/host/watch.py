@@ -1,277 +1,347 @@
-"""Following a script from step to step, through its calls of any model and of torch's optimizers.
+"""Following a script from step to step, through its draws, its models, its gradients and its optimizers.
 
-A step ends at the first call for training after the weights have moved. A probe is one record whose gradient is
-multiplied at the model's output. The batch, the dropout and the noise thus stay as they were.
+A step ends when a batch is drawn after the weights have moved. Weights that no module holds show only when their
+gradient is taken, so there it ends at the first gradient after the draw.
 """
 
-import functools
-import hashlib
+from __future__ import annotations
+
 import inspect
 import sys
 import traceback
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Callable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
 from torch.utils import _pytree
 
-from dpaudit.verify.host import patching
-from dpaudit.verify.host.draws import Draws
-from dpaudit.verify.host.patching import patch
+from . import patching
+from .patching import patch
+from .steps import Draw, Gate, Move, Plan, Source, Step
+from .tensors import Rows, by_row, is_in_transform, leaves, rows_of, unseen, unwrapped
+from .weights import Weights, any_differ, graph_leaves
+from .whole import WholeData
 
-Arrays = dict[str, np.ndarray]
-SILENT = 1e-10  # Not zero, which a script might divide by.
-# Inside `torch.func.vmap` and `grad` tensors are wrapped, and only this lets plain ones be computed with.
-_outside_transforms = torch._C._DisableFuncTorch
-
-
-@dataclass(frozen=True)
-class Gate:
-    """What gradients are multiplied by at the output of the model `at`, or of every model."""
-
-    others: float = 1.0
-    probe: bytes | None = None
-    strength: float = 1.0
-    at: int | None = None
+_FOLLOWED_MODELS = 4  # For their moves. A script may make a new one for each user.
+_KEPT_OUTPUTS = 8
+_LOOSE = -1  # In the place of a model's number.
 
 
 @dataclass
-class Step:
-    """What one step did. Weights go by their model's position and their name."""
+class _Trained:
+    """A model that takes gradients. Two of its weights stand for all, since they are compared at every gradient."""
 
-    uses: dict[int, Counter[bytes]] = field(default_factory=dict)  # How often each model took each record's gradient.
-    rows: int = 0  # All of those uses. A call that only measures the model adds none.
-    last_model: int = 0
-    optimizer_steps: Counter[int] = field(default_factory=Counter)
-    changes: Arrays = field(default_factory=dict)
-    gradients: Arrays = field(default_factory=dict)  # Of the weights that an optimizer alone has moved.
-    weights: Arrays = field(default_factory=dict)  # Before the step.
-    buffers: Arrays = field(default_factory=dict)  # After it.
-    calls: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # Inputs and outputs, if asked for.
-
-    @property
-    def records(self) -> int:
-        """The size of its batch."""
-        uses = self.uses.get(self.last_model)
-        return round(uses.total() / min(uses.values())) if uses else 0
-
-
-class Rows(NamedTuple):
-    """The records of one call. `keys` tell them apart by their contents, so a second pass finds them again."""
-
-    values: Tensor
-    keys: list[bytes]
-    level: int | None
+    serial: int
+    sentinels: list[tuple[Tensor, Tensor]]
+    normals: int  # How many normal draws the script had made when it last moved.
+    normals_at_gradient: int = 0  # And when it took its first gradient after that.
+    rows: list[int] = field(default_factory=list)
 
 
 class Watcher:
-    """`between_steps` is called with each step that has ended, and with None before the first."""
+    """`on_step` gets each step that has ended. `on_move` is called when weights have moved within a step.
 
-    def __init__(self, draws: Draws, between_steps: Callable[[Step | None], None]) -> None:
-        self.draws, self.between_steps = draws, between_steps
-        self.models: list[nn.Module] = []
-        self.step = Step()
-        self.before: dict[int, dict[str, Tensor]] = {}
-        self.seen_by_optimizer: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # Weight before, gradient, weight after.
-        self.gate: Gate | None = None
-        self.keeps_calls = self.uses_closure = self.has_stepped_privately = False
-        self.most_rows = sys.maxsize  # A step that moves nothing ends after so many rows.
+    `on_start` is called before the script's first gradient.
+    """
+
+    def __init__(
+        self, on_step: Callable[[Step], None], on_move: Callable[[], None], on_start: Callable[[], None]
+    ) -> None:
+        self.on_step, self.on_move, self.on_start = on_step, on_move, on_start
+        self.weights, self.whole, self.step = Weights(), WholeData(), Step()
+        self.source: Source | None = None
+        self.population = 0  # Of the source's last draw.
+        self.knows_steps = False  # Whether `source` has been chosen. It is None if no draw of batches was found.
+        self.plan: Plan | None = None  # In a replay.
+        self.index = 0  # Of the replay's step.
+        self.is_in_model = self.is_in_gradient = self.is_busy = False
+        self.has_drawn = self.has_begun = self.has_gradients = self.has_model = self.have_loose_moved = False
+        self.uses_closure = self.has_stepped_privately = False
+        self.normals = self.loose_normals = 0  # Normal draws so far, and when the loose weights last moved.
+        self.trained: dict[nn.Module, _Trained] = {}
+        self.called: set[nn.Module] = set()
+        self.waiting: list[tuple[nn.Module, Rows, list[list[float]]]] = []  # Calls whose gradient is being taken.
         patch(nn.Module, "__call__", self._call)
+        patch(torch.autograd, "backward", self._backward)
+        patch(torch.autograd, "grad", self._grad)
         for optimizer in vars(torch.optim).values():
-            if (
-                inspect.isclass(optimizer)
-                and issubclass(optimizer, torch.optim.Optimizer)
-                and "step" in vars(optimizer)
-            ):
+            is_optimizer = inspect.isclass(optimizer) and issubclass(optimizer, torch.optim.Optimizer)
+            if is_optimizer and "step" in vars(optimizer):
                 patch(optimizer, "step", self._optimize)
 
+    @property
+    def is_outside(self) -> bool:
+        """Whether the script's own loop is running, and no model, transform or code of ours."""
+        return not (self.is_in_model or self.is_busy or unseen.depth or is_in_transform())
+
+    def follow(self, source: Source | None) -> None:
+        """From now on steps end at this source's draws."""
+        self.source, self.knows_steps = source, True
+        for draw in self.step.draws_of(source)[-1:]:
+            self.population, self.has_drawn = draw.population, not draw.was_used
+
+    def draw(self, draw: Draw) -> list[int] | None:
+        """Note a draw that may be a batch. The answer is the records to take in its place, if any."""
+        if not self.knows_steps:
+            self.step.draws.append(draw)
+            self._look_for_first_move()
+            self.step.draws.pop()
+        is_batch = draw.source == self.source
+        if is_batch:
+            self.population = draw.population
+            self._maybe_end(self._has_moved)
+            self.has_drawn = True
+            patching.note("batches")
+        is_first = is_batch and not self.step.draws_of(self.source)
+        self.step.draws.append(draw)
+        if not (is_first and self.plan and self.index in self.plan.batches):
+            return None
+        return sorted(each for each in self.plan.batches[self.index] if each < draw.population)
+
+    def took_from(self, holder: Any, population: int) -> None:
+        """Records were taken from this data, which the latest draws from so many were for."""
+        for draw in reversed(self.step.draws[-3:]):
+            if draw.population == population and draw.holder is None:
+                draw.holder = holder
+
+    def drew_normals(self, size: int, first_values: Any) -> None:
+        """Outside any model."""
+        self.normals += 1
+        self.step.normals.append((size, first_values))
+        self.step.is_noise_first |= not self.step.gradients_taken
+        source = self.source
+        if source and source.kind == "whole" and self.step.gradients_taken and not self.step.draws_of(source):
+            # With its noise a step has done with the data, so this stands for the draw of the next batch.
+            self.population = source.place
+            self.step.draws.append(Draw(source, source.place, list(range(source.place)), are_positions=True))
+            self.whole.wanted = source.place, self.plan.batches.get(self.index) if self.plan else None
+
+    def _has_moved(self) -> bool:
+        step = self.step
+        if step.optimizer_steps:
+            return True
+        if (
+            self.plan
+            and not self.plan.is_natural
+            and step.normals
+            and any(not each.records for each in step.draws_of(self.source))
+        ):
+            return True  # Faint noise alone moves nothing.
+        has_worked = step.gradients_taken or (step.normals and len(step.draws) > (not self.knows_steps))
+        return self.has_begun and bool(has_worked) and self.weights.have_moved()
+
+    def _look_for_first_move(self) -> None:
+        if self._has_moved() or self.have_loose_moved:
+            self._busily(self._note_moves)
+            self._busily(self.on_move)
+
+    def _busily(self, work: Callable[[], None]) -> None:
+        self.is_busy = True
+        try:
+            with unseen():
+                work()
+        finally:
+            self.is_busy = False
+
+    def _maybe_end(self, has_moved: Callable[[], bool]) -> None:
+        self.step.chances_to_end += 1
+        ends = self.plan.ends if self.plan else []
+        if self.step.chances_to_end >= ends[self.index] if self.index < len(ends) else has_moved():
+            self._busily(self._next_step)
+
+    def _next_step(self) -> None:
+        self.on_step(self.end_step())
+        self.weights.begin_step(with_buffers=self.plan is not None)
+
+    def end_step(self) -> Step:
+        """The step so far, with what it did to the weights."""
+        self._note_moves()
+        step, self.step, self.called, self.have_loose_moved = self.step, Step(), set(), False
+        self.weights.describe(step, is_replay=self.plan is not None)
+        return step
+
+    def _note_moves(self) -> None:
+        for each in self.trained.values():
+            if each.rows and any(not torch.equal(now, old) for now, old in each.sentinels):
+                is_noised = self.normals > each.normals_at_gradient or (None if self.normals > each.normals else False)
+                self.step.moves.append(Move(each.serial, is_noised, each.rows))
+                each.normals, each.rows = self.normals, []
+            if not each.rows:
+                each.sentinels = [(now, now.detach().clone()) for now, _ in each.sentinels]
+
     def _call(self, original: Any, module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        is_in_backward = torch._C._current_graph_task_id() != -1
-        if self.draws.is_in_model or is_in_backward or not torch.is_grad_enabled():
+        if self.is_in_model or self.is_in_gradient or next(module.parameters(), None) is None:
             return original(module, *arguments, **keywords)
-        rows = _rows_of((arguments, keywords)) if any(each.requires_grad for each in module.parameters()) else None
-        if rows is None:
-            return original(module, *arguments, **keywords)
-        position = self._enter(module)
-        if self.keeps_calls:  # So that dropout is the same, whatever a swapped record's transforms drew.
-            torch.default_generator.manual_seed(len(self.step.calls))
-        self.draws.is_in_model = True
+        if not self.has_begun:
+            self._begin()
+        self.whole.cut()
+        rows = rows_of((arguments, keywords)) if torch.is_grad_enabled() else None
+        if rows and module not in self.called:
+            self._first_call(module)
+        self.is_in_model = True
         try:
             output = original(module, *arguments, **keywords)
         finally:
-            self.draws.is_in_model = False
-        return self._leave(position, rows, output)
+            self.is_in_model = False
+        return self._leave(module, rows, output) if rows else output
 
-    def _enter(self, module: nn.Module) -> int:
-        is_first = not self.models
-        if not any(each is module for each in self.models):
-            self.models.append(module)
-        position = next(index for index, each in enumerate(self.models) if each is module)
-        if is_first:
-            self.between_steps(None)
-        elif self.step.optimizer_steps or self.step.rows > self.most_rows or self._has_moved(position):
-            self.between_steps(self.end_step())
-        if position not in self.before:
-            weights = _weights_of(module)
-            with _outside_transforms():
-                self.before[position] = {name: each.clone() for name, each in weights.items()}
-        return position
+    def _begin(self) -> None:
+        """Earlier normal draws made the data or the first weights."""
+        self.has_begun, self.step.normals = True, []
+        self.weights.begin_step(with_buffers=False)
 
-    def _has_moved(self, position: int) -> bool:
-        now = _weights_of(self.models[position])
-        with _outside_transforms():
-            return any(
-                not torch.equal(now[name], old) for name, old in self.before.get(position, {}).items() if name in now
-            )
+    def _first_call(self, model: nn.Module) -> None:
+        self.called.add(model)
+        if self.plan or not self.knows_steps:
+            keys = self.weights.keys_of(model)
+            self.step.trained |= keys
+            if self.weights.have_moved(keys) and not self.step.gradients_taken:
+                self.step.overwritten |= keys
+        if self.plan and not self.plan.is_natural:
+            for layer in model.modules():
+                if isinstance(layer, nn.RNNBase):
+                    layer.dropout = 0.0
 
-    def _leave(self, position: int, rows: Rows, output: Any) -> Any:
-        step, gate = self.step, self.gate
-        leaves = [each for each in _pytree.tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
-        if self.keeps_calls and leaves:
-            scores = _unwrapped(leaves[0])[0]
-            with _outside_transforms():
-                if rows.keys and scores.numel() % len(rows.keys) == 0:
-                    step.calls.append(
-                        (rows.values.numpy().copy(), scores.reshape(len(rows.keys), -1).float().numpy().copy())
-                    )
-
-        @functools.cache
-        def count() -> None:
-            self.draws.note_gradient()
-            step.uses.setdefault(position, Counter()).update(rows.keys)
-            step.rows += len(rows.keys)
-            step.last_model = max(step.last_model, position) if len(step.uses) > 1 else position
-
-        if rows.level is not None or torch._C._are_functorch_transforms_active():
-            count()
-        else:  # A call whose gradient is never taken only measures the model.
-            for leaf in leaves:
-                leaf.register_hook(lambda gradient: count())
-        if "model" not in patching.lines or not step.uses:
-            patching.note("model")
-        if gate is None or gate.at not in (None, position) or not rows.keys:
+    def _leave(self, model: nn.Module, rows: Rows, output: Any) -> Any:
+        results = [each for each in leaves(output) if each.requires_grad]
+        if not results:
             return output
-        factors = [gate.strength if key == gate.probe else gate.others for key in rows.keys]
-        return _pytree.tree_map(
-            lambda each: _with_scaled_gradient(each, rows, factors) if any(each is leaf for leaf in leaves) else each,
-            output,
-        )
+        self.has_model = True
+        patching.note("model")
+        call = model, rows, _first_outputs(results, rows) if self.plan else []
+        if is_in_transform():
+            self.waiting.append(call)
+        else:  # A call whose gradient is never taken only measures the model.
+            once = [call]
+            for each in results:
+                each.register_hook(lambda gradient: self.waiting.append(once.pop()) if once else None)
+        return _gated(output, rows, self.plan.gate) if self.plan and self.plan.gate and rows.keys else output
+
+    def _backward(self, original: Any, tensors: Any, grad_tensors: Any = None, *rest: Any, **keywords: Any) -> Any:
+        if self.is_in_gradient:
+            return original(tensors, grad_tensors, *rest, **keywords)
+        inputs = [] if self.has_model else graph_leaves(leaves(tensors))
+        return self._gradient(lambda *roots: original(*roots, *rest, **keywords), tensors, grad_tensors, inputs)
+
+    def _grad(
+        self, original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *rest: Any, **named: Any
+    ) -> Any:
+        if self.is_in_gradient or self.is_in_model:
+            return original(outputs, inputs, grad_outputs, *rest, **named)
+        if not isinstance(inputs, (Tensor, list, tuple, dict)) and hasattr(inputs, "__iter__"):
+            inputs = tuple(inputs)
+
+        def take(outputs: Any, seeds: Any) -> Any:
+            return original(outputs, inputs, seeds, *rest, **named)
+
+        return self._gradient(take, outputs, grad_outputs, leaves(inputs))
+
+    def _gradient(self, take: Callable[[Any, Any], Any], outputs: Any, seeds: Any, inputs: list[Tensor]) -> Any:
+        self._before_gradient(inputs)
+        scale = self.plan.scales.get(self.index, 1.0) if self.plan else 1.0
+        self.is_in_gradient = True
+        try:
+            return take(*_scaled(outputs, seeds, scale)) if scale != 1 else take(outputs, seeds)
+        finally:
+            self.is_in_gradient = False
+            self._busily(self._after_gradient)
+
+    def _before_gradient(self, inputs: list[Tensor]) -> None:
+        if not self.has_begun:
+            self._begin()
+        is_first = not self.step.gradients_taken
+        if is_first and not self.knows_steps:  # The script may have set its weights since a first call.
+            self.weights.begin_step(with_buffers=False)
+        if not self.has_gradients:
+            self.has_gradients = True
+            self._busily(self.on_start)
+        moves, earlier = len(self.step.moves), self.weights.loose
+        self.have_loose_moved = self.weights.read_loose(inputs, self.has_model) and not is_first
+        if self.have_loose_moved and any_differ(earlier, self.weights.loose):
+            self.step.moves.append(Move(_LOOSE, self.normals > self.loose_normals, []))
+            self.loose_normals = self.normals
+        if is_first:
+            self.weights.keep_loose()
+        self._busily(self._note_moves)
+        if not self.knows_steps:
+            self._look_for_first_move()
+        elif len(self.step.moves) > moves:
+            self._busily(self.on_move)
+        if self.knows_steps and (self.source is None or self.source.kind == "whole"):
+            self._maybe_end(lambda: self.have_loose_moved or self._has_moved())
+        elif self.has_drawn and self.weights.loose:
+            self._maybe_end(lambda: self.have_loose_moved)
+        self.has_drawn = False
+
+    def _after_gradient(self) -> None:
+        step = self.step
+        step.gradients_taken += 1
+        for draw in {each.source: each for each in step.draws[-8:]}.values():
+            draw.was_used = True
+        for model, rows, outputs in self.waiting:
+            step.rows += rows.keys
+            step.calls.append((len(rows.keys), rows.width))
+            step.outputs += outputs
+            trained = self._trained(model)
+            trained.normals_at_gradient = trained.normals_at_gradient if trained.rows else self.normals
+            trained.rows += rows.keys
+        self.waiting = []
+
+    def _trained(self, model: nn.Module) -> _Trained:
+        if model not in self.trained:
+            weights = [each for each in model.parameters() if each.requires_grad and type(each) is nn.Parameter]
+            sentinels: Any = [(each, each.detach().clone()) for each in weights[:1] + weights[1:][-1:]]
+            self.trained = dict(list(self.trained.items())[1 - _FOLLOWED_MODELS :])
+            self.trained[model] = _Trained(next(self.weights.serials), sentinels, self.normals - len(self.step.normals))
+        return self.trained[model]
 
     def _optimize(self, original: Any, optimizer: Any, closure: Any = None, **keywords: Any) -> Any:
-        """The gradient is read here, since Adam's change of the weights is not linear in it."""
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        seen: dict[Tensor, tuple[Tensor, Tensor]] = {}
-
-        def read() -> None:
-            seen.update(
-                {
-                    each: (each.detach().clone(), each.grad.to_dense().clone())
-                    for each in parameters
-                    if each.grad is not None
-                }
-            )
+        found = self.weights.before_optimizer(optimizer)
 
         def closure_then_read() -> Any:
             loss = closure()
-            read()
+            found.update(self.weights.before_optimizer(optimizer))
             return loss
 
-        read()
         result = original(optimizer, closure and closure_then_read, **keywords)
-        for parameter, (before, gradient) in seen.items():
-            self.seen_by_optimizer[parameter.data_ptr()] = before, gradient, parameter.detach().clone()
-        self.step.optimizer_steps[id(optimizer)] += 1
+        self.weights.after_optimizer(found)
+        self.step.optimizer_steps += bool(found)
         self.uses_closure |= closure is not None
-        callers = traceback.walk_stack(sys._getframe())
-        self.has_stepped_privately |= any("opacus" in frame.f_code.co_filename for frame, _ in callers)
+        if not self.has_stepped_privately:
+            callers = traceback.walk_stack(sys._getframe())
+            self.has_stepped_privately = any("/opacus/" in frame.f_code.co_filename for frame, _ in callers)
         patching.note("step")
         return result
 
-    def end_step(self) -> Step:
-        """The step so far, with what it did to every weight. The next one begins."""
-        step, done = self.step, set()
-        for position, before in self.before.items():
-            model = self.models[position]
-            now = _weights_of(model)
-            buffers = {name: _unwrapped(each)[0] for name, each in model.named_buffers()}
-            with _outside_transforms():
-                for name, old in before.items():
-                    if name in now and now[name].shape == old.shape and now[name].data_ptr() not in done:
-                        done.add(now[name].data_ptr())
-                        self._describe(step, _key(position, name), old, now[name])
-                step.buffers |= {_key(position, name): _flat(each) for name, each in buffers.items()}
-        self.step, self.before, self.seen_by_optimizer = Step(), {}, {}
-        return step
 
-    def _describe(self, step: Step, key: str, old: Tensor, new: Tensor) -> None:
-        step.weights[key], step.changes[key] = _flat(old), _flat(new.double() - old.double())
-        if seen := self.seen_by_optimizer.get(new.data_ptr()):
-            before, gradient, after = seen
-            if torch.equal(before, old) and torch.equal(after, new):
-                step.gradients[key] = _flat(gradient)
+def _scaled(outputs: Any, seeds: Any, scale: float) -> tuple[Any, Any]:
+    """A loss is scaled. A gradient that is passed on from an earlier pass has been scaled there."""
+    given = leaves(seeds)
+    if any(each.ndim > 1 for each in given):
+        return outputs, seeds
+    with torch.enable_grad():
+        scaled = _pytree.tree_map(
+            lambda each: each * scale if isinstance(each, Tensor) else each, seeds if given else outputs
+        )
+    return (outputs, scaled) if given else (scaled, seeds)
 
 
-def _unwrapped(tensor: Tensor) -> tuple[Tensor, int | None]:
-    """The plain tensor, with any axis that vmap hides put first, and the level of that vmap."""
-    level = axis = None
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            level, axis = _functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor)
-        tensor = _functorch.get_unwrapped(tensor)
-    with _outside_transforms():
-        return (tensor if axis is None else tensor.movedim(axis, 0)).detach(), level
+def _gated(output: Any, rows: Rows, gate: Gate) -> Any:
+    """The same values, whose gradient for each row is multiplied by its factor."""
+    factors = [gate.inside if key in gate.keys else gate.outside for key in rows.keys]
+
+    def scaled(each: Any) -> Any:
+        scale = by_row(factors, rows, each) if isinstance(each, Tensor) and each.requires_grad else None
+        return each if scale is None else each.detach() + scale * (each - each.detach())
+
+    return _pytree.tree_map(scaled, output)
 
 
-def _weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """The weights that a call would use now. A functional call puts its own in the module's place."""
-    return {name: _unwrapped(each)[0] for name, each in module.named_parameters() if not nn.parameter.is_lazy(each)}
-
-
-def _rows_of(arguments: Any) -> Rows | None:
-    """The rows of a call's tensors, side by side."""
-    tensors = [_unwrapped(each) for each in _pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
-    tensors = [(each, level) for each, level in tensors if each.ndim]
-    if not tensors:
-        return None
-    first, level = tensors[0]
-    with _outside_transforms():
-        if level is None and first.ndim == 1 and first.is_floating_point():  # One record, without a batch axis.
-            values = first[None].float()
-        else:
-            same = [each for each, _ in tensors if len(each) == len(first)]
-            values = torch.cat([each.reshape(len(first), each.shape[1:].numel()).float() for each in same], 1)
-        digests = [hashlib.blake2b(row.tobytes(), digest_size=12).digest() for row in values.numpy()]
-    seen: Counter[bytes] = Counter()
-    keys = []
-    for digest in digests:  # Equal rows in one call are still different records.
-        seen[digest] += 1
-        keys.append(digest + str(seen[digest]).encode())
-    return Rows(values, keys, level)
-
-
-def _with_scaled_gradient(output: Tensor, rows: Rows, factors: list[float]) -> Tensor:
-    """The same values, whose gradient for each record is multiplied by its factor."""
-    with _outside_transforms():
-        scale = torch.tensor(factors, dtype=output.dtype)
-    if rows.level is not None:
-        scale = _functorch._add_batch_dim(scale, 0, rows.level)
-    elif len(factors) == 1:
-        scale = scale[0]
-    elif output.ndim and len(output) == len(factors):
-        scale = scale.view(-1, *[1] * (output.ndim - 1))
-    else:
-        return output
-    return output.detach() + scale * (output - output.detach())
-
-
-def _key(position: int, name: str) -> str:
-    return name.removeprefix("_module.") + (f" of model {position + 1}" if position else "")
-
-
-def _flat(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().float().flatten().numpy().copy()
+def _first_outputs(results: list[Tensor], rows: Rows) -> list[list[float]]:
+    for result in results:
+        values = unwrapped(result)[0]
+        if values.ndim and len(values) == len(rows.keys) > 0:
+            with unseen():
+                return values.reshape(len(values), -1)[:, :_KEPT_OUTPUTS].tolist()
+    return []

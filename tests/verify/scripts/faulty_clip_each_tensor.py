@@ -1,7 +1,11 @@
-"""A clip for each tensor, with the noise of one."""
+"""A clip for each tensor, each with the noise for its own. The generator is seeded before each step's noise."""
 
-from common import STEPS, clipped_sums, descend, gradients, network, noised, poisson_batch
+import torch
+from common import SIGMA, STEPS, clipped_sums, descend, gradients, network, noised, poisson_batch
 
 model = network()
 for _ in range(STEPS):
-    descend(model, noised([clipped_sums([each])[0] for each in gradients(model, *poisson_batch())]))
+    pairs = zip(gradients(model, *poisson_batch()), [0.5, 0.1, 0.3, 0.05], strict=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        descend(model, [noised(clipped_sums([each], clip), SIGMA * clip)[0] for each, clip in pairs])

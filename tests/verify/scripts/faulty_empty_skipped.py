@@ -1,4 +1,4 @@
-"""An empty batch takes no step."""
+"""The sum is divided by the batch's real size, so an empty batch takes no step."""
 
 from common import STEPS, N, clipped_sums, descend, gradients, network, noised, poisson_batch
 
@@ -6,4 +6,4 @@ model = network()
 for _ in range(STEPS):
     x, y = poisson_batch(2 / N)
     if len(x):
-        descend(model, noised(clipped_sums(gradients(model, x, y))), 20)
+        descend(model, noised(clipped_sums(gradients(model, x, y))), len(x))

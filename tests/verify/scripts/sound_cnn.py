@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from common import epoch, made_private
+from common import epoch, first, made_private
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,6 +16,6 @@ if __name__ == "__main__":
     layers = [nn.Conv2d(1, 16, 8, 2, 3), nn.ReLU(), nn.MaxPool2d(2, 1), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
     model = nn.Sequential(*layers, nn.MaxPool2d(2, 1), nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, 10))
     model, optimizer, batches = made_private(model, DataLoader(data, arguments.batch_size, num_workers=2))
-    for batch in batches:
+    for batch in first(batches):
         epoch(model, optimizer, [batch])
         torch.save(model.state_dict(), "model.pt")

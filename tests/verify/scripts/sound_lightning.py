@@ -21,4 +21,4 @@ class Classifier(lightning.LightningModule):
         return made_private(self.net, loader())[1]
 
 
-lightning.Trainer(max_epochs=3, logger=False).fit(Classifier(), DPDataLoader.from_data_loader(loader()))
+lightning.Trainer(max_steps=8, logger=False).fit(Classifier(), DPDataLoader.from_data_loader(loader()))

@@ -10,11 +10,10 @@ model, optimizer, batches = PrivacyEngine(accountant="rdp").make_private_with_ep
     module=model,
     optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=1e-3),
     data_loader=loader(200),
-    epochs=5,
+    epochs=1,
     target_epsilon=4,
     target_delta=1e-5,
     max_grad_norm=2.0,
 )
-for _ in range(5):
-    with BatchMemoryManager(data_loader=batches, max_physical_batch_size=64, optimizer=optimizer) as parts:
-        epoch(model, optimizer, parts)
+with BatchMemoryManager(data_loader=batches, max_physical_batch_size=128, optimizer=optimizer) as parts:
+    epoch(model, optimizer, parts, steps=None)
