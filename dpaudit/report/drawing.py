@@ -273,6 +273,9 @@ def quality_curves(
         if level := getattr(plain, field):
             label = f"{name}, without privacy"
             axes.axhline(metric.unit.scale * level.mean, color=color, linestyle="--", linewidth=1, label=label)
+    low, high = axes.get_ylim()
+    if low < 0 < high:  # An R² far below zero would flatten the rest.
+        axes.set_ylim(max(low, -0.1 * metric.unit.scale), min(high, 1.05 * metric.unit.scale * metric.most))
     _ticks_at(places, axes)
     axes.set(xlabel=x, ylabel=metric.axis)
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0, fontsize=8)

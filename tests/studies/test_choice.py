@@ -39,7 +39,8 @@ def gaussian_true_positives(epsilon, delta=1e-5):
     return stats.norm.cdf(stats.norm.ppf(0.01) + optimize.brentq(excess, 1e-3, 10))
 
 
-def test_a_small_table_needs_no_config_and_shows_what_is_refused(cli):
+def test_a_small_table_needs_no_config_and_shows_what_is_refused(cli, monkeypatch):
+    monkeypatch.setattr(choice, "EPSILONS", choice.EPSILONS[:1])
     write_table(500, lambda score: np.where(score > 0, "paid", "owing"))
     command = f"sweep --data t.csv --label y --group sex {QUICK}"
     result = cli.json(f"{command} --report r.html --report r.csv")

@@ -33,9 +33,15 @@ def choice_blocks(result: SweepResult, choice: Choice) -> list[Block]:
     """Quality against ε, the forecast for more rows, and the conclusion."""
     metric = METRICS[choice.metric]
     conclusion = Text(choice.conclusion, "strong")
-    found = [*_by_epsilon(result, choice, metric), *_by_rows(choice, metric), *_failures(result)]
-    found += [Heading("Conclusion"), conclusion, Text(_OUTSIDE, "quiet")]
-    return found
+    return [
+        PageOnly([Heading("In short"), conclusion]),  # A page is read from the top, and a terminal from the bottom.
+        *_by_epsilon(result, choice, metric),
+        *_by_rows(choice, metric),
+        *_failures(result),
+        Heading("Conclusion"),
+        conclusion,
+        Text(_OUTSIDE, "quiet"),
+    ]
 
 
 def _columns(rows: list[Quality], metric: Metric) -> list[tuple[str, list[str]]]:
@@ -58,7 +64,7 @@ def _found_by_attacker(at: AtEpsilon) -> str:
 def _verdict(at: AtEpsilon) -> str:
     if at.overall is None:
         return "–"
-    return "ε too high" if at.is_only_too_large else at.verdict or "–"
+    return "ε too high" if "max_epsilon" in (at.unmet_rules or ()) else at.verdict or "–"
 
 
 def _by_epsilon(result: SweepResult, choice: Choice, metric: Metric) -> list[Block]:
@@ -111,21 +117,21 @@ def _by_rows(choice: Choice, metric: Metric) -> list[Block]:
     rows: list[Quality] = [now, *choice.forecasts]
     multiples = [1, *(each.times for each in choice.forecasts)]
     columns = [
-        ("Rows", ["as now", *(f"{times:g} times" for times in multiples[1:])]),
+        (choice.more_of.title(), ["as now", *(f"{times:g} times" for times in multiples[1:])]),
         ("Training rows", [f"{times * choice.rows:,.0f}" for times in multiples]),
         *_columns(rows, metric),
     ]
     if now.verdict:
         columns.append(("Policy", [_verdict(now), *(each.verdict or "–" for each in choice.forecasts)]))
-    text = f"A forecast at ε = {choice.forecast_epsilon:g}, for more rows like these, test rows included."
+    text = f"A forecast at ε = {choice.forecast_epsilon:g}, for more {choice.more_of} like these, test rows included."
     caveat = "The ± covers the seeds only. The forecast also shares any luck of today's test rows."
-    curves = partial(drawing.quality_curves, multiples, rows, Quality(), "Times the rows", metric)
+    curves = partial(drawing.quality_curves, multiples, rows, Quality(), f"Times the {choice.more_of}", metric)
     return [
         heading,
         Text(text),
         _table(columns),
         Text(caveat, "quiet"),
-        Plot(f"{metric.title} against the rows, at ε = {choice.forecast_epsilon:g}", curves, 3.2),
+        Plot(f"{metric.title} against the {choice.more_of}, at ε = {choice.forecast_epsilon:g}", curves, 3.2),
     ]
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dpaudit import notices
 from dpaudit.audits.card import Odds, odds_of
@@ -49,6 +49,7 @@ class Choice(Record):
     by_epsilon: list[AtEpsilon]
     without_privacy: Quality
     rows: int  # The training rows at hand.
+    more_of: Literal["rows", "users"]  # What a forecast multiplies. Further rows of the same users would not do.
     forecast_epsilon: float
     forecasts: list[Forecast]
     least_epsilon: float | None = None  # It meets the policy, and so does every larger one that the policy allows.
@@ -106,6 +107,7 @@ def choose_epsilon(settings: Settings, policy: Policy, seeds: int) -> Chosen:
         by_epsilon=ladder,
         without_privacy=Quality(**quality_of(plain.figures, metric)),
         rows=len(grid[0].dataset.train),
+        more_of="users" if settings.has_users else "rows",
         forecast_epsilon=target,
         forecasts=forecaster.forecasts,
     )
@@ -222,13 +224,14 @@ def _about_policy(choice: Choice, allowed: list[AtEpsilon], policy: Policy, chec
         text += f" (ε = {larger[0]:g} would)"
     if not choice.forecasts:
         return f"{text}."
-    at = f"at ε = {choice.forecast_epsilon:g}"
+    at, rows = f"at ε = {choice.forecast_epsilon:g}", choice.more_of
     if choice.times_rows:
-        return f"{text}; about {choice.times_rows:g} times the rows are forecast to meet it {at}."
+        return f"{text}; about {choice.times_rows:g} times the {rows} are forecast to meet it {at}."
     times = choice.forecasts[-1].times
     unmet = [each for each in checks[times] if each.verdict != "pass"]
     if failing := [each.rule for each in unmet if each.verdict == "fail"]:
-        return f"{text}, and more rows are not expected to help: {times:g} times as many still break {failing[0]} {at}."
+        reason = f"{times:g} times as many still break {failing[0]} {at}"
+        return f"{text}, and more {rows} are not expected to help: {reason}."
     if (unmet[0].reason or "").startswith(SPANS_LIMIT):
-        return f"{text}, and even {times:g} times the rows would leave {unmet[0].rule} too near its limit to call."
-    return f"{text}, and more rows would not decide {unmet[0].rule}: {(unmet[0].reason or '').rstrip('.')}."
+        return f"{text}, and even {times:g} times the {rows} would leave {unmet[0].rule} too near its limit to call."
+    return f"{text}, and more {rows} would not decide {unmet[0].rule}: {(unmet[0].reason or '').rstrip('.')}."

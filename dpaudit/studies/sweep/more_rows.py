@@ -35,6 +35,7 @@ from dpaudit.training.runs import Prepared, Run
 
 _MOST_STEPS = 4  # As a multiple of those that the rows at hand get.
 _LEAST_BATCH = 64
+_LEAST_HALVED = 4  # At a smaller multiple of the rows, the noise hides what half of them lose.
 _IMPROVED = ("accuracy", "auc", "rmse", "mae", "r2", "loss")  # By new rows. A gap or a cost of privacy need not be.
 _MOST_GAIN = 0.5  # The share of its error that a model is ever forecast to shed by new rows alone.
 
@@ -149,6 +150,7 @@ class Forecaster:
         self.trials: list[Trial] = []
         self.checks: dict[float, list[Check]] = {}
         self._found: dict[float, Forecast] = {}
+        self._pairs: dict[float, tuple[Trial, Trial]] = {}  # The imitations on all rows, and on half of them.
 
     @property
     def forecasts(self) -> list[Forecast]:
@@ -157,11 +159,14 @@ class Forecaster:
 
     def add(self, *multiples: float) -> None:
         """Forecast for these multiples of the rows."""
-        points = [self._point(times, on_half) for times in multiples for on_half in (False, True)]
-        trials = try_points(points, self.settings, "Forecasting")
+        wanted = [(times, False) for times in multiples]
+        wanted += [(times, True) for times in multiples if times >= _LEAST_HALVED]
+        trials = try_points([self._point(*each) for each in wanted], self.settings, "Forecasting")
         self.trials += trials
-        for times, whole, half in zip(multiples, trials[::2], trials[1::2], strict=True):
-            self._found[times] = self._forecast(times, whole, half)
+        found = dict(zip(wanted, trials, strict=True))
+        self._pairs |= {times: (found[times, False], found[times, True]) for times, on_half in wanted if on_half}
+        for times in multiples:
+            self._found[times] = self._forecast(times, found[times, False])
 
     def _point(self, times: float, on_half: bool) -> GridPoint:
         first = self._imitation(times)
@@ -181,8 +186,11 @@ class Forecaster:
         assert isinstance(run, Repeat)
         return _Imitation(data=run.data, config=run.config, repeat=0, measure=run.measure, times=times)
 
-    def _forecast(self, times: float, whole: Trial, half: Trial) -> Forecast:
-        shares = _error_left(whole.figures, half.figures, times)
+    def _forecast(self, times: float, whole: Trial) -> Forecast:
+        # One pair differs much by chance, so those of the smaller multiples count too.
+        pairs = [pair for multiple, pair in self._pairs.items() if multiple <= max(times, _LEAST_HALVED)]
+        on_all, on_half = ([figures for pair in pairs for figures in pair[side].figures] for side in (0, 1))
+        shares = _error_left(on_all, on_half, times)
         improved = [with_each_slice(figures, lambda each: _improved(each, shares)) for figures in whole.figures]
         forecast = Forecast(times=times, **quality_of(improved, self.metric))
         if forecast.overall:
