@@ -272,13 +272,13 @@ def test_a_script_or_a_module_starts_as_under_python(cli, forked, monkeypatch, s
 
 
 def test_another_python_runs_a_gpu_script_with_its_own_modules_and_none_of_ours(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(dpaudit.__file__).parents[1]))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     venv.create("env", symlinks=True)
     packages = next(Path("env").glob("lib/*/site-packages"))
     assert "has no torch" in error_of(__file__, python="env")
     # A path file lends the packages, and not the path files among them by which dpaudit may be installed.
     write({packages / "lent.pth": "\n".join(site.getsitepackages()), packages / "only_here.py": ""})
-    own = ["session", "utils", "patching", "profile"]
+    own = ["session", "utils", "dpaudit", "patching", "profile"]
     write({f"{name}.py": "OWN = 1" for name in own})
     imports = "".join(f"from {name} import OWN\n" for name in own)
     write({"train.py": f"import only_here\n{imports}{TRAINING}"})

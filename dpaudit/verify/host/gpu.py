@@ -19,7 +19,7 @@ from typing import Any, Callable
 import torch
 
 from . import patching
-from .patching import patch
+from .patching import after_import, patch
 
 _GPU = re.compile(r"(cuda|mps)(:\d+)?")
 _MEMORY = 2**36  # In bytes.
@@ -43,6 +43,7 @@ def stand_in() -> None:
     _place_tensors()
     _answer_housekeeping()
     _share_randomness()
+    _place_trainers()
     torch.cuda.is_available = _is_available
     torch.cuda.device_count = _device_count
 
@@ -83,7 +84,6 @@ def _place_tensors() -> None:
     for name in _FACTORIES.split():
         if hasattr(torch, name):
             patch(torch, name, _making)
-            torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")  # For TorchScript.
     for name in _METHODS.split():
         patch(torch.Tensor, name, _making)
     for owner in (torch.Tensor, torch.nn.Module):
@@ -177,6 +177,43 @@ def _restore(original: Any, new_state: torch.Tensor, device: Any = None) -> None
         torch.set_rng_state(new_state)
     else:  # A real GPU's, from a checkpoint.
         torch.default_generator.manual_seed(hash(tuple(new_state.tolist())) % 2**63)
+
+
+def _place_trainers() -> None:
+    """These look for a GPU themselves if they are told to use one, or to use its mixed precision."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        _adjust(f"{package}.trainer.trainer", "Trainer", _lightning_on_cpu)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        _adjust(f"{package}.fabric", "Fabric", _lightning_on_cpu)
+    _adjust("accelerate.accelerator", "Accelerator", lambda keywords: keywords.pop("mixed_precision", None))
+    after_import(
+        "transformers.training_args", lambda module: patch(module.TrainingArguments, "__post_init__", _in_float32)
+    )
+
+
+def _adjust(module: str, name: str, change: Callable[[dict[str, Any]], Any]) -> None:
+    """`change` gets the keywords with which this class is called."""
+
+    def made(original: Any, /, *arguments: Any, **keywords: Any) -> None:
+        change(keywords)
+        original(*arguments, **keywords)
+
+    after_import(module, lambda loaded: patch(getattr(loaded, name), "__init__", made))
+
+
+def _lightning_on_cpu(keywords: dict[str, Any]) -> None:
+    """Several GPUs become as many processes, which is true to the script, and which cannot be followed."""
+    devices = keywords.pop("gpus", None) or keywords.get("devices")
+    if keywords.get("accelerator") in ("gpu", "cuda", "mps") or (devices and keywords.get("accelerator") != "cpu"):
+        count = len(devices) if isinstance(devices, (list, tuple)) else devices if isinstance(devices, int) else 1
+        keywords.update(accelerator="cpu", devices=max(count, 1))
+    if "16" in str(keywords.get("precision")) and "true" not in str(keywords["precision"]):
+        del keywords["precision"]
+
+
+def _in_float32(original: Any, options: Any, *arguments: Any) -> None:
+    vars(options).update(fp16=False, bf16=False, fp16_full_eval=False, bf16_full_eval=False, tf32=None)
+    original(options, *arguments)
 
 
 def _is_users(frame: FrameType) -> bool:

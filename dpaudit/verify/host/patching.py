@@ -11,8 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
-import torch
-
 _DPAUDIT = str(Path(__file__).parents[2])
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _DPAUDIT + os.sep)
 _HOST = os.path.dirname(__file__) + os.sep
@@ -28,8 +26,9 @@ def patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *arguments, **keywords)
 
     setattr(owner, name, patched)
-    if owner is torch and hasattr(torch.jit, "_builtins"):  # TorchScript knows torch's functions by identity.
-        torch.jit._builtins._register_builtin(patched, f"aten::{name}")
+    # This module is loaded before the script is contained, and torch must not be.
+    if owner is sys.modules.get("torch"):  # TorchScript knows torch's functions by identity.
+        owner.jit._builtins._register_builtin(patched, f"aten::{name}")
 
 
 def stand_in_class(real: type) -> Any:

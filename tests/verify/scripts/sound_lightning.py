@@ -21,4 +21,5 @@ class Classifier(lightning.LightningModule):
         return made_private(self.net, loader())[1]
 
 
-lightning.Trainer(max_steps=8, logger=False).fit(Classifier(), DPDataLoader.from_data_loader(loader()))
+trainer = lightning.Trainer(max_steps=8, logger=False, accelerator="gpu", devices=[0], precision="16-mixed")
+trainer.fit(Classifier(), DPDataLoader.from_data_loader(loader()))
