@@ -137,7 +137,8 @@ class Draws:
             iterator = original(loader)
         finally:
             vars(loader).update(settings)
-        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+        batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler  # It may have no length.
+        sampler = getattr(loader.batch_sampler, "sampler", batches)
         iterator._watched_sampler = type(sampler).__name__
         return iterator
 
