@@ -27,7 +27,7 @@ def patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     setattr(owner, name, patched)
     # This module is loaded before the script is contained, and torch must not be.
-    if owner is sys.modules.get("torch"):  # TorchScript knows torch's functions by identity.
+    if getattr(owner, "__name__", "") == "torch":  # TorchScript knows torch's functions by identity.
         owner.jit._builtins._register_builtin(patched, f"aten::{name}")
 
 
