@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field
 
 from dpaudit.notices import Notice, distinct
-from dpaudit.privacy.statement import Privacy
+from dpaudit.privacy.statement import Privacy, ReportPrivacy
 from dpaudit.record import Interval, Record
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -62,6 +62,7 @@ class Result(Record):
     setup: dict[str, str] = Field(default_factory=dict)  # What was audited and how, for readers.
     checks: list[Check] = Field(default_factory=list)
     from_private_data: bool | None = None  # Its figures were computed from the rows without noise.
+    report_privacy: ReportPrivacy | None = None  # They were computed with noise, for --report-epsilon.
     min_cell: int | None = None
     hidden_slices: int | None = None  # Those under `min_cell`, and others that would give them away.
     shows_private_data: ClassVar[bool] = True

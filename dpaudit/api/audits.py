@@ -14,6 +14,7 @@ from dpaudit.config.commands import (
     CanaryOptions,
     DisparityOptions,
     ExposureOptions,
+    HidingOptions,
     MembershipOptions,
     PredictionOptions,
     RunOptions,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from dpaudit.audits.exposure import ExposureResult
     from dpaudit.audits.fnr import FnrResult
     from dpaudit.audits.membership import MembershipResult
+    from dpaudit.audits.noisy.published import NoisyReport
     from dpaudit.evaluation.examples import Examples
     from dpaudit.evaluation.subject import Subject
     from dpaudit.results import Check
@@ -44,7 +46,7 @@ _FOR_A_MODEL = ("arch", "test_data", "twin_lr", "accept_guess", "show_images")
 
 
 @takes(
-    "min_cell",
+    HidingOptions,
     BaselineOptions,
     *STATED_RECIPE,
     DisparityOptions,
@@ -73,14 +75,15 @@ def disparity(
     `twin=True` adds the cost of privacy, and needs `train=(x, y)` or `train=(x, y, groups)`.
     """
     with calling("disparity", options, config, model, accountant, trainer) as call:
+        noisy = call.begin_noisy_report()
         call.use_test_rows(x, y, groups, train, transformer)
         from dpaudit.audits.figures import Figures
 
-        result = _disparity_of_predictions(call) if call.settings.predictions else _disparity_of_model(call)
+        result = (_disparity_of_predictions if call.settings.predictions else _disparity_of_model)(call, noisy)
         return call.finish(result, Figures(result.privacy, disparity=result))
 
 
-def _disparity_of_predictions(call: Call) -> DisparityResult:
+def _disparity_of_predictions(call: Call, noisy: NoisyReport | None) -> DisparityResult:
     from dpaudit.audits.predictions import disparity_of_predictions
 
     settings = call.settings
@@ -89,15 +92,24 @@ def _disparity_of_predictions(call: Call) -> DisparityResult:
     if settings.twin or settings.baseline:
         raise InputError("--twin and --baseline need a model. With --predictions, use --baseline-prediction COL.")
     _refuse(settings, _FOR_A_MODEL, "needs a model, and has no use with --predictions")
+    if noisy:
+        from dpaudit.audits.noisy.published import disparity_of_table
+
+        return disparity_of_table(noisy)
     return disparity_of_predictions(settings)
 
 
-def _disparity_of_model(call: Call) -> DisparityResult:
+def _disparity_of_model(call: Call, noisy: NoisyReport | None) -> DisparityResult:
     settings = call.settings
     _refuse(settings, _FOR_PREDICTIONS, "names a column of --predictions, and has no use with a model")
     subject = _open_for_costs(call)
     from dpaudit.audits.disparity import DisparityResult, check_options, full_disparity_of
 
+    if noisy:
+        from dpaudit.audits.noisy.published import disparity_of_subject
+
+        found, common = disparity_of_subject(subject, settings, noisy)
+        return DisparityResult(**found.fields(), **common)
     check_options(subject, settings)
     found = full_disparity_of(subject, settings, _measured_baseline(call, subject))
     return DisparityResult(**found.fields(), **subject.common())

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from dpaudit.api.judging import Release
     from dpaudit.api.rows import GivenRows
     from dpaudit.audits.figures import Figures
+    from dpaudit.audits.noisy.published import NoisyReport
     from dpaudit.data.dataset import Source
     from dpaudit.engine.ranks import Ranks
     from dpaudit.evaluation.subject import Subject
@@ -188,6 +189,15 @@ class Call:
     rows: GivenRows | None = None
     outputs: list[str] = field(default_factory=list)
     releases: list[Release] = field(default_factory=list)  # To be written once the gate is known.
+
+    def begin_noisy_report(self) -> NoisyReport | None:
+        """Under --report-epsilon, refuse the options that it cannot cover, and hold its price in any account."""
+        if self.settings.report_epsilon is None:
+            return None
+        from dpaudit.audits.noisy.published import covered_settings, noisy_report
+
+        self.settings = covered_settings(self.settings, trains=self.command == "audit" and self.model is None)
+        return self.locks.enter_context(noisy_report(self.settings, self.warnings, self.policy.judges_rows))
 
     def use_training_rows(
         self, x: Any, y: Any, groups: Any, test: Split | None, transformer: Any = None, holds_out: bool = True
@@ -359,8 +369,14 @@ class Call:
         result = result.replace(privacy=with_total(result.privacy, is_of_a_model))
         figures = figures and replace(figures, privacy=figures.privacy.with_known(account=result.privacy.account))
         can_hide = "min_cell" in OPTIONS[self.command]
+        if self.settings.report_epsilon and result.shows_private_data and not result.report_privacy:
+            notices.warn("report-not-noisy", command=result.command)
         result = judged(result, figures, self.policy, self.settings.min_cell, can_hide, self.warnings)
         result = write_releases(self.releases, result)
+        if result.report_privacy:
+            from dpaudit.audits.noisy.published import public_warnings
+
+            self.warnings[:] = public_warnings(self.warnings)
         result = result.with_warnings(without_quotes(self.warnings) if result.min_cell else self.warnings)
         self.warnings.clear()  # They have no bearing on an error in writing a report.
         for path in self.settings.report:

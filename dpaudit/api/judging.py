@@ -51,7 +51,7 @@ def judged(
         result = result.replace(checks=[*result.checks, policy.judge_total(result.privacy)])
     if result.checks:
         result = result.replace(checks=doubted(result.checks, warnings))
-    return result.replace(from_private_data=True) if result.shows_private_data else result
+    return result.replace(from_private_data=True) if result.shows_private_data and not result.report_privacy else result
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _write(release: Release) -> None:
 def _without_release(result: AnyResult) -> AnyResult:
     if training := getattr(result, "train", None):  # An audit's.
         return result.replace(train=training.replace(release=None))
-    return result.replace(release=None)
+    return result.replace(release=None) if hasattr(result, "release") else result
 
 
 def _warn_if_unfit(release: Release) -> None:

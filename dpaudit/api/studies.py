@@ -14,6 +14,7 @@ from dpaudit.config.commands import (
     BaselineOptions,
     DisparityOptions,
     GateOptions,
+    HidingOptions,
     MembershipOptions,
     PretrainOptions,
     SaveOptions,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 
 @takes(
-    "min_cell",
+    HidingOptions,
     AuditOptions,
     "seeds",
     SearchOptions,
@@ -73,6 +74,7 @@ def audit(
     Without a model, one is trained first, and `x` and `y` are its training rows unless `train=` gives those.
     """
     with calling("audit", options, config, model, accountant, trainer) as call:
+        noisy = call.begin_noisy_report()
         if model is None and train is None:
             call.use_training_rows(x, y, groups, test, transformer)
         elif test is None:
@@ -84,16 +86,18 @@ def audit(
             from dpaudit.gate.comparison import read_report, regressions
 
             earlier = read_report(settings.against)
-        if settings.account:
+        if settings.account and not noisy:
             from dpaudit.studies.audit import further_runs
 
             call.require_room(further_runs(settings, call.policy.needs_spread))
         trained = call.train() if model is None else None
         retrains = bool(settings.membership or settings.explain or settings.seeds)
         subject = trained.subject if trained else call.open(retrains)
-        from dpaudit.studies.audit import audit_subject
+        from dpaudit.studies.audit import audit_subject, noisy_audit
         from dpaudit.studies.train import describe_training
 
+        if noisy:
+            return call.finish(*noisy_audit(subject, settings, noisy, is_new=trained is not None))
         training = describe_training(trained, call.saving) if trained else None
         find_repair = partial(_unsaved_repair, call, subject) if settings.remedy else None
         result, figures = audit_subject(subject, settings, call.policy.needs_spread, training, find_repair)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from dpaudit import notices
 from dpaudit.audits.gallery import Gallery, Shown
@@ -29,6 +30,7 @@ from dpaudit.record import Record
 from dpaudit.results import Result
 from dpaudit.tasks import METRICS
 from dpaudit.tasks.decisions import positive_index, positives_for
+from dpaudit.tasks.metric import Metric
 
 if TYPE_CHECKING:  # These load torch.
     from dpaudit.evaluation.subject import Subject
@@ -97,6 +99,8 @@ class Disparity(Tabled):
     conclusion_hidden: bool | None = None  # Whoever is worst off is in a slice that --min-cell hides.
     images: Gallery = Field(default_factory=list)
     by_label: list[LabelDisparity] | None = None  # For multi-label. The other figures are then over all the labels.
+    # Noisy figures have no table of records. This gives their `Gaps` among the slices whose keys a function keeps.
+    gaps_among: Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)] = None
 
 
 class LabelDisparity(Disparity):
@@ -114,27 +118,34 @@ class DisparityResult(Disparity, Result):
 def gaps_of(examples: Examples, partitions: Partitions, positive: int | None) -> Gaps:
     """With the index of a `positive` class, also those in the rates at which it is predicted."""
     headline = examples.task.headline
-    columns = {title: Estimator(examples, groups, positive) for title, groups in partitions.groups.items()}
+
+    def value(partition: Partition, name: str) -> Estimates:
+        return Estimator(examples, partition, positive).value(METRICS[name])
+
+    gaps = gaps_between(value, partitions, headline, positive is not None)
+    if examples.baseline is None:
+        return gaps
+    return gaps.replace(privacy_cost=_gap_set(lambda each: Estimator(examples, each).cost(headline), partitions))
+
+
+def gaps_between(
+    value: Callable[[Partition, str], Estimates], partitions: Partitions, headline: Metric, has_positive: bool
+) -> Gaps:
+    """The same without the costs, from any source of estimates. `value` takes a metric's name."""
 
     def by_column(between: Callable[[Estimates, Partition], Gap], name: str) -> dict[str, Gap]:
-        return {title: between(each.value(METRICS[name]), each.partition) for title, each in columns.items()}
+        return {title: between(value(each, name), each) for title, each in partitions.groups.items()}
 
-    gaps = Gaps(**_gap_set(lambda each: Estimator(examples, each).value(headline), partitions).fields())
+    gaps = Gaps(**_gap_set(lambda each: value(each, headline.name), partitions).fields())
     if headline.is_rate:
         gaps = gaps.replace(accuracy_ratio=by_column(ratio, headline.name))
-    if examples.baseline is not None:
-        gaps = gaps.replace(privacy_cost=_gap_set(lambda each: Estimator(examples, each).cost(headline), partitions))
-    if positive is None:
+    if not has_positive:
         return gaps
     odds = {
         title: larger_gap(
-            [
-                each.value(METRICS["true_positive_rate"]),
-                replace(each.value(METRICS["false_positive_rate"]), lower_is_better=True),
-            ],
-            each.partition,
+            [value(each, "true_positive_rate"), replace(value(each, "false_positive_rate"), lower_is_better=True)], each
         )
-        for title, each in columns.items()
+        for title, each in partitions.groups.items()
     }
     return gaps.replace(
         demographic_parity=by_column(gap, "selection_rate"),
@@ -334,7 +345,7 @@ def disparity_of(subject: Subject, options: DecisionOptions, recipe: Examples | 
     other, table = subject.baseline, subject.table().among(recipe)
     if options.decides and any(each and each.scores is None for each in (table, table.baseline)):
         raise InputError("--threshold cuts a probability, and the model or its baseline gives only classes.")
-    options = _over_stored(options, subject.dataset.layout)
+    options = over_stored(options, subject.dataset.layout)
     if options.decides:
         positives = positives_for(options, table.task, table.classes, table.labels)
         table = decided(table, positives, options.threshold, options.top_share)
@@ -350,7 +361,7 @@ def disparity_of(subject: Subject, options: DecisionOptions, recipe: Examples | 
     return disparity.with_known(threshold=options.threshold, top_share=options.top_share)
 
 
-def _over_stored(options: DecisionOptions, layout: Layout) -> DecisionOptions:
+def over_stored(options: DecisionOptions, layout: Layout) -> DecisionOptions:
     """With the model's own decision, unless another is asked for."""
     stored = layout.decision
     if stored is None:

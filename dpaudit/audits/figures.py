@@ -28,6 +28,11 @@ class Figures:
     groups: dict[str, Column] | None = None  # Of the rows, for --min-cell, if `disparity` is not there to show them.
 
     @property
+    def is_noisy(self) -> bool:
+        """Whether they are those of a report under --report-epsilon."""
+        return self.disparity is not None and self.disparity.overall.n_ci is not None
+
+    @property
     def headline(self) -> Metric | None:
         """The metric that the model's task is judged by, if any was measured."""
         overall = self.disparity.overall if self.disparity else self.attack.clean if self.attack else None

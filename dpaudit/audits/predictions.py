@@ -23,11 +23,12 @@ from dpaudit.tasks.classes import MAX_CLASSES, labelled_rows, read_classes
 from dpaudit.tasks.decisions import positive_index, top_rows
 from dpaudit.tasks.regression import amounts_in
 
+UNKNOWN_PRIVACY = Privacy.unknown("only the model's predictions were given")
 _LARGEST_LOSS = 100  # More is a perplexity, or a sum over the tokens.
 
 
-def disparity_of_predictions(settings: Settings) -> DisparityResult:
-    """Read the table that --predictions names, and slice it."""
+def read_predictions(settings: Settings) -> tuple[Settings, Table, list[str]]:
+    """The completed settings, the table that --predictions names, and the headers of its predictions."""
     settings = _completed(settings)
     path, data = str(settings.predictions), settings.section(DataConfig)
     predicted = {"--prediction": str(settings.prediction)}
@@ -37,14 +38,24 @@ def disparity_of_predictions(settings: Settings) -> DisparityResult:
     table = read_table(
         path, data, [*data.label, *predicted.values(), *data.group, *data.bin, *others], only_wanted=True
     )
-    headers = [table.find(name, flag) for flag, name in predicted.items()]
-    task = task_of(data)
+    return settings, table, [table.find(name, flag) for flag, name in predicted.items()]
+
+
+def tables_in(table: Table, headers: list[str], settings: Settings) -> tuple[Table, list[Examples]]:
+    """The labelled rows, and a table of records for each of these columns of predictions."""
+    task, data = task_of(settings), settings.section(DataConfig)
     read = _of_classes if task.has_classes else _of_amounts if task.has_label else _of_losses
     table, tables = read(table, headers, settings)
     users = read_users(table.columns[table.find(data.user, "--user")], table.name, data) if data.user else None
     warn_of_repeated_people(table, data.replace(categorical=[*data.categorical, *headers]), users)
     groups = read_groups(table, data)
-    examples, *baselines = (replace(each, groups=groups, users=users) for each in tables)
+    return table, [replace(each, groups=groups, users=users) for each in tables]
+
+
+def disparity_of_predictions(settings: Settings) -> DisparityResult:
+    """Read the table that --predictions names, and slice it."""
+    settings, table, headers = read_predictions(settings)
+    table, (examples, *baselines) = tables_in(table, headers, settings)
     baseline = None
     for other in baselines:
         examples = examples.beside(other)
@@ -54,14 +65,13 @@ def disparity_of_predictions(settings: Settings) -> DisparityResult:
     disparity = measure_disparity(examples, settings.positive, baseline)
     disparity = disparity.with_known(threshold=settings.threshold, top_share=settings.top_share)
     setup = {"predictions": table.name, "test rows": f"{len(table):,}"}
-    if task.has_label:
-        setup["label"] = data.label[0]
-    if digest := sha256_of(path):
+    if examples.task.has_label:
+        setup["label"] = settings.label[0]
+    if digest := sha256_of(str(settings.predictions)):
         setup["predictions SHA-256"] = digest
     if settings.threshold is not None:
         setup["positive class"] = f"{disparity.positive_class}, from a score of {settings.threshold:g}"
-    privacy = Privacy.unknown("only the model's predictions were given")
-    return DisparityResult(**disparity.fields(), privacy=privacy, setup=setup)
+    return DisparityResult(**disparity.fields(), privacy=UNKNOWN_PRIVACY, setup=setup)
 
 
 def _completed(settings: Settings) -> Settings:

@@ -58,7 +58,7 @@ _LISTED = (
         example="disparity model.pt --twin",
         argument="[MODEL]",
         common="twin baseline data label task group bin arch positive predictions prediction score threshold policy "
-        "report as_json",
+        "report_epsilon report as_json",
     ),
     Command(
         studies.explain,
@@ -102,7 +102,7 @@ _LISTED = (
         example="audit model.pt --policy policy.yaml --report report.html",
         argument="[MODEL]",
         common="data label task group arch epsilon out radius skip explain remedy seeds policy max_epsilon against "
-        "min_cell report as_json",
+        "report_epsilon report as_json",
     ),
     Command(
         models.predict,

@@ -194,8 +194,11 @@ class AccountOptions(Options):
 
 
 class HidingOptions(Options):
-    """Small cells"""
+    """Sharing a report"""
 
+    report_epsilon: Annotated[Positive, Field(ge=0.001, le=1000)] | None = option(
+        None, "E", "Add noise at this ε, so that the report can be published."
+    )
     min_cell: Count | None = option(None, "N", "Hide slices of fewer rows, and others that would give them away.")
 
 

@@ -16,7 +16,7 @@ from dpaudit.data.arrow import SHELVED_FILE
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.hugging_face import TEST_NAMES, TRAIN_NAMES
 from dpaudit.data.images import SUFFIXES, ImageFile, Shape, read_images
-from dpaudit.data.names import MISSING, Column
+from dpaudit.data.names import MISSING, Column, Groups
 from dpaudit.data.table import Table
 from dpaudit.data.table_files import read_table
 from dpaudit.data.table_source import read_groups
@@ -202,11 +202,15 @@ def _metadata_groups(folder: Path, found: Iterable[Path], spec: DataConfig) -> d
         raise InputError(f"No column of {table.name} names the images. Add one, with paths below {folder}.")
     if unmatched := int((rows < 0).sum()):
         notices.warn("images-without-metadata", images=unmatched, file=table.name)
-    groups = {}
-    for name, group in read_groups(table, spec).items():
-        names = tuple(dict.fromkeys((*group.names, MISSING))) if unmatched else group.names
-        groups[name] = Column(np.where(rows < 0, len(names) - 1, group.codes[rows]), names)
-    return groups
+
+    def of_images(column: Column) -> Column:
+        names = tuple(dict.fromkeys((*column.names, MISSING))) if unmatched else column.names
+        codes = np.where(rows < 0, names.index(MISSING) if unmatched else 0, column.codes[rows])
+        if isinstance(column, Groups):
+            return replace(column, codes=codes, names=names, written=of_images(column.written))
+        return Column(codes, names)
+
+    return {name: of_images(group) for name, group in read_groups(table, spec).items()}
 
 
 def _match_rows(column: Column, paths: list[Path]) -> tuple[np.ndarray, list[str]]:

@@ -347,8 +347,8 @@ def _share_group_names(train: Rows, test: Rows, keep_case: bool) -> tuple[Rows, 
         spelling = {name_key(name, keep_case): name for name in ours.names}
         respelt = tuple(spelling.get(name_key(name, keep_case), name) for name in theirs.names)
         both = concatenate([ours, Column(theirs.codes, respelt)])
-        train_groups[title] = Column(both.codes[: len(ours)], both.names)
-        test_groups[title] = Column(both.codes[len(ours) :], both.names)
+        train_groups[title] = replace(ours, codes=both.codes[: len(ours)], names=both.names)
+        test_groups[title] = replace(theirs, codes=both.codes[len(ours) :], names=both.names)
     return replace(train, groups=train_groups), replace(test, groups=test_groups)
 
 

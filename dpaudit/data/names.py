@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -114,6 +114,20 @@ class Column:
         order = sort_names(set(renamed))
         index = {name: position for position, name in enumerate(order)}
         return Column(np.array([index[name] for name in renamed], np.int32)[self.codes], tuple(order))
+
+
+@dataclass(frozen=True)
+class Groups(Column):
+    """A group column. Its merged names depend on all the rows, so it also keeps what a noisy report may go by."""
+
+    written: Column  # Each row's own cell, or its bin.
+    declared: tuple[str, ...] = ()
+    keep_case: bool = False
+    is_binned: bool = False
+    is_by_quantile: bool = False
+
+    def take(self, rows: np.ndarray) -> "Groups":
+        return replace(self, codes=self.codes[rows], written=self.written.take(rows))
 
 
 def _spell(value: Any) -> str:

@@ -22,7 +22,7 @@ from dpaudit.errors import InputError, suggest
 
 
 # What each draw is for.
-HELD_OUT, THINNED, JUDGED = 0, 1, 2
+HELD_OUT, THINNED, JUDGED, REPORTED = 0, 1, 2, 3
 
 
 def _hashed(texts: Iterable[str | bytes]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A table as a source of labelled records."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +10,7 @@ from dpaudit.config.run import ColumnOptions, DataConfig
 from dpaudit.data.arrow import Holds
 from dpaudit.data.dataset import Part, Source
 from dpaudit.data.diagnostics import warn_of_repeated_people
-from dpaudit.data.names import MISSING, Column, looks_missing, tidy
+from dpaudit.data.names import MISSING, Column, Groups, looks_missing, tidy
 from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_files import read_table
 from dpaudit.errors import InputError, listing
@@ -18,22 +19,24 @@ from dpaudit.tasks import task_of
 MAX_GROUPS = 5000
 
 
-def read_groups(table: Table, spec: ColumnOptions) -> dict[str, Column]:
+def read_groups(table: Table, spec: DataConfig) -> dict[str, Column]:
     """The --group columns, binned where asked. They are keyed as the user named them."""
     bins = table.find_each(spec.bin, "--bin")
     headers = {table.find(name, "--group"): name for name in [*spec.group]}
     headers |= {header: header for header in bins if header not in headers}
-    groups = {}
+    declared = {header_key(name): tuple(values) for name, values in spec.categories.items()}
+    groups: dict[str, Column] = {}
     for header, name in headers.items():
         if header in bins:
             groups[name] = _binned(table.numbers(header, "Only numeric columns take --bin."), bins[header], name)
         else:
-            groups[name] = as_group(table.columns[header], name, spec.keep_case)
+            group = as_group(table.columns[header], name, spec.keep_case)
+            groups[name] = replace(group, declared=declared.get(header_key(header), ()))
             _refuse_continuous(table, header, groups[name])
     return groups
 
 
-def as_group(column: Column, name: str, keep_case: bool) -> Column:
+def as_group(column: Column, name: str, keep_case: bool) -> Groups:
     """A column with its spellings merged, if it has few enough values to be groups."""
     if len(column.names) > 20 * MAX_GROUPS:
         raise _too_many(name, len(column.names))
@@ -43,7 +46,7 @@ def as_group(column: Column, name: str, keep_case: bool) -> Column:
     if MISSING in group.names:
         marks = sorted({text.strip() or "blank" for text in column.names if looks_missing(text)})
         notices.warn("group-missing", rows=group.counts()[-1], column=name, marks=", ".join(marks))
-    return group
+    return Groups(group.codes, group.names, column, keep_case=keep_case)
 
 
 def _too_many(name: str, distinct: int) -> InputError:
@@ -104,7 +107,8 @@ def _binned(values: np.ndarray, asked: list[float], name: str) -> Column:
     spelt = [f"{edge:.12g}" for edge in edges]
     names = [f"< {spelt[0]}", *(f"{low} to < {high}" for low, high in pairwise(spelt)), f">= {spelt[-1]}"]
     codes = np.where(np.isnan(values), len(names), np.searchsorted(edges, values, side="right"))
-    return Column(codes.astype(np.int32), (*names, *([MISSING] if len(known) < len(values) else [])))
+    bins = Column(codes.astype(np.int32), (*names, *([MISSING] if len(known) < len(values) else [])))
+    return Groups(bins.codes, bins.names, bins, tuple(names), is_binned=True, is_by_quantile=_asks_for_quantiles(asked))
 
 
 def read_table_source(path: str, spec: DataConfig, holds: Holds = None) -> Source:

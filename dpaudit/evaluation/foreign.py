@@ -95,6 +95,10 @@ class Foreign:
         # A model that has a threshold of its own is compared with a baseline at the same one.
         return scored if decided is None or layout.decision else scored._replace(prediction=decided)
 
+    def own_classes(self, rows: Rows) -> list[str]:
+        """The classes as the model itself names or numbers them, if it does."""
+        return _own_classes(self.model.answers(rows.take(np.arange(min(_PROBED_ROWS, len(rows)))), self.layout)[0])
+
     def _amounts(self, answer: Answer) -> np.ndarray:
         assert answer.predicted is not None
         try:

@@ -13,6 +13,7 @@ from dpaudit.data.table_source import MAX_GROUPS
 from dpaudit.evaluation.examples import Examples
 
 MAX_CELLS = 20_000
+OTHER_GROUPS = "(other groups)"  # In a noisy report, those that are too small to be named.
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Estimate(NamedTuple):
     cost_ci: Interval | None
 
 
-def _fields_of(metric: Metric) -> tuple[str, str, str, str, str]:
+def fields_of(metric: Metric) -> tuple[str, str, str, str, str]:
     """Where a slice keeps the figures of an `Estimate`. Accuracy came first, and has shorter names."""
     name = metric.name
     ci, cost = ("ci", "privacy_cost") if name == "accuracy" else (f"{name}_ci", f"{name}_cost")
@@ -77,7 +77,7 @@ def _has_cost(metric: Metric) -> bool:
 
 
 def _declared(metrics: Iterable[Metric]) -> dict[str, Any]:
-    names = [name for metric in metrics for name in _fields_of(metric)[: 5 if _has_cost(metric) else 3]]
+    names = [name for metric in metrics for name in fields_of(metric)[: 5 if _has_cost(metric) else 3]]
     return {name: ((Interval if name.endswith("ci") else float) | None, None) for name in names}
 
 
@@ -101,7 +101,8 @@ class Rated(Record):
 
 class _Counted(Rated, Keyed):
     n: int
-    effective_n: float | None = None  # With users: the independent rows that would say as much about accuracy.
+    n_ci: Interval | None = None  # Only under --report-epsilon, where `n` is noisy.
+    effective_n: float | None = None  # With users or noise: the plain rows that would say as much about accuracy.
 
     if TYPE_CHECKING:  # The other fields follow from the tasks' metrics.
 
@@ -131,17 +132,18 @@ class Slice(_WithMetrics):
     # Of the positive class; for a class or cell, of that class among all rows or its group's.
     observed_over_expected: float | None = None
     observed_over_expected_ci: Interval | None = None
+    cap: float | None = None  # Under --report-epsilon: where the errors or losses were cut off.
     reliability: list[Bin] | None = None  # What came about against what was predicted.
     reason: str | None = None  # Why any figure here is null.
 
     def estimate(self, metric: Metric | None = None) -> Estimate:
         """One metric's figures: by default, the headline's."""
         metric = metric or self.headline
-        return Estimate(self, metric, *(getattr(self, name, None) for name in _fields_of(metric)))
+        return Estimate(self, metric, *(getattr(self, name, None) for name in fields_of(metric)))
 
     def shifted(self, metric: Metric, change: float) -> Self:
         """A copy with this added to one metric's value, and to both ends of its interval."""
-        found, (value, ci, *_) = self.estimate(metric), _fields_of(metric)
+        found, (value, ci, *_) = self.estimate(metric), fields_of(metric)
         assert found.value is not None
         ends = found.ci and tuple(min(max(end + change, metric.least), metric.most) for end in found.ci)
         return self.replace(**{value: found.value + change, ci: ends})
@@ -262,11 +264,11 @@ def slices(examples: Examples, partition: Partition, positive: int | None = None
     lacking: list[list[str]] = [[] for _ in partition.keys]
     for metric in (each for each in examples.task.metrics.values() if has[each.needs]):
         if metric.needs_classes and is_by_class:
-            names = _fields_of(metric)[: 5 if examples.baseline and examples.baseline.scores is not None else 2]
+            names = fields_of(metric)[: 5 if examples.baseline and examples.baseline.scores is not None else 2]
             columns |= {name: [None] * len(lacking) for name in names}
         else:
             columns |= _columns(estimator, metric)
-        for reasons, value, ci in zip(lacking, *(columns[name] for name in _fields_of(metric)[:2]), strict=True):
+        for reasons, value, ci in zip(lacking, *(columns[name] for name in fields_of(metric)[:2]), strict=True):
             if ci is None:
                 reasons.append(metric.lacking if value is None else "too few test rows for an interval")
     columns |= _plain_columns(estimator, has["positive"])
@@ -287,7 +289,7 @@ def slices(examples: Examples, partition: Partition, positive: int | None = None
 def _columns(estimator: Estimator, metric: Metric) -> dict[str, list[Any]]:
     """One metric's fields, each with a value for every slice."""
     examples, found = estimator.examples, estimator.value(metric)
-    value, ci, of_baseline, cost, cost_ci = _fields_of(metric)
+    value, ci, of_baseline, cost, cost_ci = fields_of(metric)
     columns: dict[str, list[Any]] = {}
     columns[value], columns[ci] = found.listed()
     baseline = examples.baseline

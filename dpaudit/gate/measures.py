@@ -58,7 +58,9 @@ class Level:
 def levels_in(disparity: Disparity, slices: list[Slice], only_rare: bool = False) -> tuple[Level, ...]:
     """Of every class, so that it does not matter which is the positive one. A rare one has under half an even share."""
     examples: Examples | None = disparity.table
-    if examples is None or examples.scores is None:
+    if examples is None:
+        return _noisy_levels(disparity, slices, only_rare)
+    if examples.scores is None:
         return ()
     wanted = []
     for each in slices:
@@ -78,6 +80,31 @@ def levels_in(disparity: Disparity, slices: list[Slice], only_rare: bool = False
         )
         for key, rows, index in wanted
     )
+
+
+def _noisy_levels(disparity: Disparity, slices: list[Slice], only_rare: bool) -> tuple[Level, ...]:
+    """The same from the classes' own slices. A ratio's interval is stretched as its logarithm's would be."""
+    found = [
+        own
+        for each in slices
+        for own in (*disparity.by_class, *disparity.by_cell)
+        if own.group == each.group and not (only_rare and own.n > each.n / 4)
+    ]
+    levels = []
+    for own in found:
+        ratio, ci = own.observed_over_expected, own.observed_over_expected_ci
+        if ratio is not None and ci is not None:
+            stretch = special.ndtri(stats.TAIL / len(found)) / special.ndtri(stats.TAIL)
+            low, high = (ratio * (end / ratio) ** stretch if ratio else stretch * end for end in ci)
+            levels.append(Level(own.title, ratio, ci, (low, high)))
+    return tuple(levels)
+
+
+def _noisy_level_doubt(disparity: Disparity, slices: list[Slice]) -> str | None:
+    """Why not every class's level is known in these slices, if it is not."""
+    if len(_noisy_levels(disparity, slices, False)) < max(1, len(slices)) * max(1, len(disparity.by_class)):
+        return "it needs each class's level, which the noise hides" if slices else _NO_GROUPS
+    return None
 
 
 def _rows_of(each: Keyed, examples: Examples) -> np.ndarray:
@@ -146,6 +173,9 @@ def total_epsilon(privacy: Privacy) -> Measure:
 
 def lowest_accuracy(slices: list[Slice]) -> Measure:
     """The accuracy of the worst slice."""
+    if slices and slices[0].n_ci is not None:  # Noisy figures have no counts to go by, only their intervals.
+        found = worst_figure(slices, METRICS["accuracy"])
+        return replace(found, ci=found.ci and (found.ci[0], min(1.0, found.ci[1])))
     measured = [each for each in slices if each.accuracy is not None]
     if not measured:
         return Measure(doubt=slices[0].reason if slices else _NO_GROUPS)
@@ -169,7 +199,7 @@ def worst_figure(slices: list[Slice], metric: Metric, of_cost: bool = False) -> 
         (f"{row.slice.title}: {row.slice.reason}" for row, (_, ci) in zip(rows, figures, strict=True) if not ci), None
     )
     if not measured:
-        if slices and metric.needs == "scores":
+        if slices and metric.needs == "scores" and (slices[0].n_ci is None or metric not in slices[0].metrics):
             baseline = ", and a baseline's" if of_cost else ""
             doubt = f"it needs scores of two or more classes{baseline}; with --predictions, pass --score"
         if slices and metric not in slices[0].metrics and metric.needs == "positive":
@@ -218,12 +248,14 @@ def _as_cost(measure: Measure, disparity: Disparity) -> Measure:
 
 def calibration(disparity: Disparity, slices: list[Slice]) -> Measure:
     """The highest calibration error, with the levels of the outcomes that are rare in these slices."""
-    return replace(worst_figure(slices, _CALIBRATION), levels=levels_in(disparity, slices, only_rare=True))
+    found = replace(worst_figure(slices, _CALIBRATION), levels=levels_in(disparity, slices, only_rare=True))
+    return found if disparity.table else replace(found, doubt=found.doubt or _noisy_level_doubt(disparity, slices))
 
 
 def level_error(disparity: Disparity, slices: list[Slice]) -> Measure:
     """The furthest that any class's observed over expected cases are from 1, in any of these slices."""
-    levels, doubt = levels_in(disparity, slices), worst_figure(slices, _CALIBRATION).doubt
+    levels = levels_in(disparity, slices)
+    doubt = worst_figure(slices, _CALIBRATION).doubt if disparity.table else _noisy_level_doubt(disparity, slices)
     if not levels:
         return Measure(doubt=doubt)
     worst = max(levels, key=lambda each: each.error)

@@ -56,11 +56,13 @@ def without(figures: Figures, is_left_out: Callable[[Keyed], bool]) -> Figures:
 def with_gaps_anew(disparity: Gapped) -> Gapped:
     """With the gaps between the slices that now give the figure. A column with fewer than two such groups has none."""
     examples = disparity.table
-    assert examples is not None
+    listed = [each for name in _LISTS for each in getattr(disparity, name)]
+    if examples is None:
+        titles = {each.title for each in listed}
+        return disparity.replace(gaps=disparity.gaps_among(lambda key: Keyed(**key).title in titles))
     with notices.ignored():
         partitions = partitions_of(examples)
     positive = None if disparity.positive_class is None else examples.classes.index(disparity.positive_class)
-    listed = [each for name in _LISTS for each in getattr(disparity, name)]
 
     @cache
     def between(titles: frozenset[str]) -> Gaps:
@@ -239,12 +241,19 @@ class Policy:
         return bool(self.rules or self.forbidden) or self.max_gap is not None
 
     @property
+    def judges_rows(self) -> bool:
+        """Whether any rule is about more than the model's privacy record."""
+        names = [name for each in self._all_limits for name in each]
+        return self.max_gap is not None or any(RULES[name].section != "privacy" for name in names)
+
+    @property
     def _all_limits(self) -> list[Limits]:
         return [self.limits, *self.columns.values(), *self.slices.values()]
 
     def judge(self, figures: Figures, counts_rows: bool = True) -> list[Check]:
         """One check for each rule. With `counts_rows`, an undecided one says how many more rows would decide it."""
         self.check_units(figures.headline)
+        counts_rows = counts_rows and not figures.is_noisy
         if figures.disparity and figures.disparity.by_label:
             return self._judge_each_label(figures, figures.disparity.by_label, counts_rows)
         limits, sliced = {name: limit for name, limit in self.limits.items() if name != TOTAL}, figures.disparity
@@ -253,7 +262,8 @@ class Policy:
         if self.max_gap is not None and sliced and (sliced.gaps.group or not sliced.by_class):
             limits["max_group_gap"] = self.max_gap
         every = _slices_of(figures)
-        small = [each for each in every if each.n < self.least_size]
+        # A noisy slice is left out only if it is surely small.
+        small = [each for each in every if (each.n_ci[1] if each.n_ci else each.n) < self.least_size]
         titles = {each.title for each in small}
         kept = without(figures, lambda each: each.title in titles) if small else figures
         checks = self._checks(limits, kept, small, counts_rows)
@@ -263,7 +273,7 @@ class Policy:
             left_out = [each for each in small if list(each.group or ()) == [column]]
             checks += [each.replace(scope=column) for each in self._checks(own, narrowed, left_out, counts_rows)]
         for name, own in self.slices.items():
-            title = _slice_named(name, every)
+            title = _slice_named(name, every, may_be_unnamed=figures.is_noisy)
             found = self._checks(own, as_whole(figures, title), [], counts_rows, _rows_of(figures))
             checks += [each.replace(scope=title) for each in found]
         return [*checks, self._check_caveats(figures.privacy)] if self.forbidden else checks
@@ -415,15 +425,15 @@ def _column_named(name: str, slices: list[Slice]) -> str:
     return found or name
 
 
-def _slice_named(name: str, slices: list[Slice]) -> str:
-    """The title of the slice that `sex=Female` or `class=>50K, sex=Female` means."""
+def _slice_named(name: str, slices: list[Slice], may_be_unnamed: bool) -> str:
+    """The title of the slice that `sex=Female` or `class=>50K, sex=Female` means. A noisy report may lack it."""
 
     def spelt(text: str) -> list[str]:
         return sorted(name_key(part.replace("=", "").replace(" ", "")) for part in text.split(","))
 
     found = [each for each in slices if spelt(as_written(each)) == spelt(name)]
     found = [each for each in found if as_written(each) == name] or found
-    if len(found) != 1 and slices:
+    if len(found) != 1 and slices and (found or not may_be_unnamed):
         hint = suggest(name, map(as_written, found or slices))
         raise InputError(f"The policy sets limits for {name!r}, which names {len(found) or 'no'} slices here. {hint}")
     return found[0].title if found else name

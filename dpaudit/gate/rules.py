@@ -1,17 +1,19 @@
 """The policy rules: which figure each one judges. A metric that is no rate gets its rules from its definition."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 from dpaudit.audits.figures import Figures
+from dpaudit.evaluation.partitions import OTHER_GROUPS
 from dpaudit.evaluation.slices import Keyed
 from dpaudit.gate import measures
 from dpaudit.gate.measures import Measure, favourable_ratio, lowest_accuracy, privacy_figure, rate_gap, widest_gap
 from dpaudit.tasks import TASKS
 from dpaudit.tasks.metric import Metric
 
+_POOLED = "some groups are too small to be named; list them under `categories` in a config"
 _AUDIT_NAMES = {"attack": "the attack", "membership": "membership inference"}
 
 
@@ -41,12 +43,20 @@ class Rule:
     def measure(self, figures: Figures) -> Measure:
         """The rule's figure, or a doubt if its audit did not run or it is for another task."""
         section = getattr(figures, self.section)
+        if figures.is_noisy and (section is None or self.is_cost):
+            return Measure(doubt="--report-epsilon cannot cover what it measures; judge it in an audit without that")
         if section is None:
             return Measure(doubt=f"{_AUDIT_NAMES.get(self.section, self.section)} did not run")
         if self.headline and figures.headline and self.headline is not figures.headline:
             instead = _name_of(figures.headline)
             return Measure(doubt=f"it has no meaning for this model's task, whose rules are such as {instead}")
-        return self.read(section)
+        measure = self.read(section)
+        if figures.is_noisy and any(map(self._pools_groups, getattr(section, "by_group", ()))):
+            return replace(measure, doubt=measure.doubt or _POOLED)
+        return measure
+
+    def _pools_groups(self, each: Keyed) -> bool:
+        return self.over not in (None, "classes") and OTHER_GROUPS in (each.group or {}).values()
 
 
 def _name_of(metric: Metric, kind: str = "") -> str:

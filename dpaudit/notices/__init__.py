@@ -41,6 +41,11 @@ def caveat(code: str, **fields: Any) -> Notice:
     return _notice(code, CAVEATS[code], fields)
 
 
+def reworded(warning: Notice, changes: dict[str, Any]) -> Notice:
+    """The same warning, with other values in some of its fields."""
+    return _notice(warning.code, WARNINGS[warning.code], warning.details | changes)
+
+
 def repeat(warnings: Iterable[Notice]) -> None:
     """Pass on warnings that were collected elsewhere, as in a worker or an earlier run."""
     found = _collected.get()

@@ -310,6 +310,7 @@ WARNINGS = {
         "the probes fell short of the clip norm."
     ),
     "warnings-withheld": "--min-cell withheld warnings that quote the rows ({codes:list12}). Leave it out to see them.",
+    "report-not-noisy": "{command} makes no noisy report, so the config's report_epsilon was not applied.",
     "cells-not-hidden": "{command} cannot hide small cells, so the config's min_cell was not applied.",
     # Studies.
     "attack-not-run": "No attack was run. {reason}",
@@ -323,6 +324,34 @@ WARNINGS = {
     ),
     "runs-failed": "{runs} run(s) failed, and are listed under failures.",
     "cache-unwritable": "Finished runs could not be kept in {folder}. Free space, or set DPAUDIT_CACHE.",
+}
+
+# What the reader of a noisy report must know.
+REPORT_CAVEATS = {
+    "noisy": "Every count and figure has noise, so sums need not agree. The intervals and verdicts allow for it.",
+    "private-model": (
+        "That ε takes the model as given. Its training rows have the model's own ε, and whoever is among both the "
+        "training and the test rows bears the two together."
+    ),
+    "other-model": (
+        "That ε takes the model's answers as given, and the model has no known guarantee. So nothing here protects "
+        "the people whom it was trained on, even if they are among the test rows."
+    ),
+    "users": "One row of each user was drawn. So n counts users, and each weighs the same, whatever their rows.",
+    "groups": (
+        "A group is named only if it was declared, is named by the model, or has enough rows. Any others are pooled, "
+        "and if they are few they show in no slice or verdict."
+    ),
+    "capped": (
+        "Each slice's errors or losses were capped, and what the cap cut off was estimated from their spread in all "
+        "rows. A few that lie far beyond the rest cannot be seen through the noise, and the true figure is then higher."
+    ),
+    "large-delta": "δ is above one over the number of test rows, which is too large. Lower it with --delta.",
+    "seeded": "The noise came from --seed. Whoever knows or guesses the seed can test guesses at the rows.",
+    "left-out": (
+        "Left out, as no ε covers them: the cost of privacy, which needs a non-private model; curves and examples; "
+        "and warnings about the rows."
+    ),
 }
 
 # These say that a file holds something which was read from the rows without noise.

@@ -117,6 +117,16 @@ class Privacy(Record):
         return self if self.epsilon is None else self.with_caveats(*added)
 
 
+class ReportPrivacy(Record):
+    """What a noisy report's own figures can reveal of any one test row or user."""
+
+    epsilon: float
+    delta: float
+    unit: str
+    caveats: list[str]
+    ledger: Entries
+
+
 def default_delta(records: int) -> float:
     """The largest power of ten below 1 / records, and at most 1e-5."""
     return float(f"1e-{max(5, len(str(records)))}")

@@ -13,7 +13,7 @@ from dpaudit.errors import InputError
 from dpaudit.files import printable
 from dpaudit.report import views
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page
-from dpaudit.report.views.common import handling_notes, privacy_blocks
+from dpaudit.report.views.common import handling_notes, privacy_blocks, report_privacy_blocks
 from dpaudit.results import Result
 from dpaudit.stats import rounded_up
 from dpaudit.version import __version__
@@ -123,7 +123,7 @@ def page_blocks(result: Result) -> list[Block]:
     blocks: list[Block] = [Text(_judged(result), "quiet"), *(Text(note, "notice") for note in handling_notes(result))]
     blocks += [*views.verdict(result), *body[:lead], *views.rules(result)]
     if not views.stands_alone(result):
-        blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet")]
+        blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet"), *report_privacy_blocks(result)]
     if result.warnings:
         blocks += [Heading("Warnings"), Bullets(result.warnings)]
     setup = [[key, value] for key, value in result.setup.items()]

@@ -1,5 +1,6 @@
 """`audit`: running each audit that applies to a subject."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from dpaudit.audits.effects import Effects, effects_of
 from dpaudit.audits.figures import Figures
 from dpaudit.audits.fnr import Fnr, measure_fnr
 from dpaudit.audits.membership import Membership, measure_membership
+from dpaudit.audits.noisy.published import NoisyReport, disparity_of_subject, is_releasable
 from dpaudit.config.commands import AttackOptions
 from dpaudit.config.settings import Settings
 from dpaudit.errors import InputError
@@ -136,3 +138,28 @@ def audit_subject(
         result = result.replace(remedy=repair)
     effects = effects_of(subject.predictor.model) if isinstance(subject.predictor, Network) else None
     return result.with_known(train=training, effects=effects), figures
+
+
+_NOT_COVERED = {
+    "twin": "--report-epsilon cannot cover a model that is not private.",
+    "fnr": "--report-epsilon cannot cover it, since it reads the exact training rows.",
+    "attack": "--report-epsilon cannot cover it, since the attack's ranges and checks come from the exact rows.",
+}
+
+
+def noisy_audit(subject: Subject, settings: Settings, report: NoisyReport, is_new: bool) -> tuple[AuditResult, Figures]:
+    """The parts of an audit that can be published. The subject `is_new` if it was trained for this audit."""
+    disparity, common = disparity_of_subject(subject, settings.replace(top_share=None) if is_new else settings, report)
+    figures = Figures(subject.privacy, disparity)
+    result = AuditResult(
+        findings=findings(figures),
+        disparity=disparity,
+        fnr=None,
+        attack=None,
+        skipped=_NOT_COVERED,
+        reports=[os.path.basename(path) for path in settings.report],
+        **common,
+    )
+    if subject.is_network and is_releasable(subject.privacy):  # The curves follow from the release alone.
+        result = result.with_known(effects=effects_of(subject.model))
+    return result, figures

@@ -63,6 +63,8 @@ def _who_pays(payer: Slice, disparity: Disparity) -> str:
 
 def chance_covered(disparity: Disparity, briefly: bool = False) -> str:
     """The kinds of chance that its intervals allow for."""
+    if "noise" in disparity.chance_covered:
+        return "Intervals cover the choice of test rows and the report's noise, but not training again."
     if disparity.runs > 1:
         return (
             f"The interval covers the test rows and {disparity.runs} training runs."
@@ -171,7 +173,7 @@ def _urgency(label: Disparity) -> tuple[bool, Interval, float]:
     if label.judged_by:
         return False, max(label.overall.auc_cost_ci or (0, 0), (0, 0)), -(label.overall.auc or 0)
     worst = worst_slice(large_enough(label.measured_slices))
-    return label.collapsed is not None, (payer and payer.privacy_cost_ci) or (0, 0), -worst.quality
+    return label.collapsed is not None, (payer and payer.privacy_cost_ci) or (0, 0), -(worst.quality or 0)
 
 
 def who_is_hurt(disparity: Disparity) -> str:

@@ -111,7 +111,7 @@ def with_named_classes(parts: tuple[Part, Part], classes: list[str], spec: DataC
     if is_named.all() or (len(classes) > 1 and not is_named.any()):  # Numbered labels may stand for the names.
         return parts
     unnamed = labels.take(np.flatnonzero(~is_named))
-    if len(classes) < 2 or unnamed.counts().max() >= _FEW_ROWS or len(unnamed) > max(3, _SMALL_SHARE * len(labels)):
+    if len(classes) < 2 or not are_few(unnamed, len(labels)):
         raise InputError(
             f"The label(s) {listing(unnamed.present(), 4)} are not among the model's classes. Training names a class "
             "only if enough people have it, since a rare name can give a person away. If the classes are public, "
@@ -121,6 +121,11 @@ def with_named_classes(parts: tuple[Part, Part], classes: list[str], spec: DataC
         )
     notices.warn("classes-unnamed", classes=unnamed.present(), rows=len(unnamed))
     return train.take(np.flatnonzero(is_named[: len(train)])), test.take(np.flatnonzero(is_named[len(train) :]))
+
+
+def are_few(unnamed: Column, rows: int) -> bool:
+    """Whether these labels, of classes that could not be named, may be left out of so many rows."""
+    return unnamed.counts().max(initial=0) < _FEW_ROWS and len(unnamed) <= max(3, _SMALL_SHARE * rows)
 
 
 def labelled_rows(table: Table, label: str, spec: DataConfig, predicted: Sequence[str] = ()) -> tuple[Table, Column]:

@@ -20,7 +20,7 @@ from dpaudit.tasks.metric import AMOUNT, Bin, Figure, Metrics, Rate, Records, bi
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BINS = 10
+CALIBRATION_BINS = 10
 _NONE_SELECTED, _NO_LIFT = "no row is predicted positive", "no row is positive, or none is predicted so"
 _ONE_CLASS = "its rows are all of one class"
 
@@ -119,9 +119,9 @@ def calibration_error(records: Records) -> Figure:
     """The mean distance of the reliability curve from the diagonal: of the positive class, or of the predicted one."""
     bins, probability, happened = _forecasts(records)
     residuals = happened - probability
-    excess = np.bincount(bins, residuals, _BINS)
+    excess = np.bincount(bins, residuals, CALIBRATION_BINS)
     # In a calibrated bin the excess is noise, whose size still adds up.
-    noise = np.sqrt(np.bincount(bins, np.maximum(residuals**2, probability * (1 - probability)), _BINS))
+    noise = np.sqrt(np.bincount(bins, np.maximum(residuals**2, probability * (1 - probability)), CALIBRATION_BINS))
     bias = math.sqrt(2 / math.pi) * noise.sum() / len(bins)
     return Figure.mean_of(np.sign(excess)[bins] * residuals, bias)
 
@@ -136,7 +136,12 @@ def _forecasts(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     scores = records.scores
     event = _event(records) if scores.shape[1] == 2 else scores.argmax(1)
     probability = scores[np.arange(len(scores)), event].astype(float)
-    return np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], probability), probability, records.label == event
+    return calibration_bins(probability), probability, records.label == event
+
+
+def calibration_bins(probability: np.ndarray) -> np.ndarray:
+    """Each probability's bin. The bins are of equal width."""
+    return np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], probability)
 
 
 class Classification(Task):

@@ -12,7 +12,7 @@ from dpaudit.tasks.classes import truth_of
 
 RARE = 0.1  # An outcome with a smaller share of the rows is judged by AUC and calibration.
 THRESHOLD = "threshold of the top share"  # Its entry in the ledger.
-_HALVINGS, _LARGEST_LOGIT = 11, 14.0
+HALVINGS, _LARGEST_LOGIT = 11, 14.0
 _AIMED_ERROR = 0.04  # In the number of rows above the threshold, as a share of that number.
 
 
@@ -57,13 +57,13 @@ def top_rows(scores: np.ndarray, share: float) -> np.ndarray:
 def reserve_threshold(ledger: Ledger, share: float, units: int) -> None:
     """Enter the search of `noisy_threshold` in the ledger."""
     deviation = _AIMED_ERROR * min(share, 1 - share) * units
-    ledger.reserve(THRESHOLD, ledger.share_for(deviation, _HALVINGS, least=0.02, most=0.15), times=_HALVINGS)
+    ledger.reserve(THRESHOLD, ledger.share_for(deviation, HALVINGS, least=0.02, most=0.15), times=HALVINGS)
 
 
 def noisy_threshold(probabilities: np.ndarray, weights: np.ndarray, share: float, query: Query) -> float:
     """The probability that this share of the rows reach, by halving. Each unit's `weights` sum to 1."""
     low, high = -_LARGEST_LOGIT, _LARGEST_LOGIT
-    for _ in range(3 * _HALVINGS if query.is_exact else _HALVINGS):
+    for _ in range(3 * HALVINGS if query.is_exact else HALVINGS):
         middle = (low + high) / 2
         # The rows above it, less those wanted. So the number of rows is not needed.
         excess = query.count(weights @ ((probabilities >= special.expit(middle)) - share))

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from dpaudit.report.blocks import Block, Text
-from dpaudit.report.views.common import VERDICTS, gate_blocks, handling_notes, privacy_blocks
+from dpaudit.report.views.common import VERDICTS, gate_blocks, handling_notes, privacy_blocks, report_privacy_blocks
 from dpaudit.results import Result
 
 _SCRIPT_VERDICTS = {
@@ -71,8 +71,8 @@ def rules(result: Result) -> list[Block]:
 
 def terminal_blocks(result: Result) -> list[Block]:
     """A terminal is read from the bottom, so the verdict comes last."""
-    hidden = [Text(note, "quiet") for note in handling_notes(result)[1:]]
+    hidden, own = [Text(note, "quiet") for note in handling_notes(result)[1:]], report_privacy_blocks(result)
     if result.command == "audit":
-        return [*import_module(f"{__name__}.summary").audit_summary(result), *hidden, *verdict(result)]
+        return [*import_module(f"{__name__}.summary").audit_summary(result), *hidden, *own, *verdict(result)]
     privacy = [] if stands_alone(result) else privacy_blocks(result.privacy)
-    return [*body(result), *hidden, *privacy, *rules(result), *verdict(result)]
+    return [*body(result), *hidden, *privacy, *own, *rules(result), *verdict(result)]

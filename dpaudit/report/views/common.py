@@ -85,6 +85,12 @@ def handling_notes(result: Result) -> list[str]:
     notes = (
         ["Computed from private data without noise, so no ε covers this report."] if result.from_private_data else []
     )
+    if report := result.report_privacy:
+        unit = "test row" if report.unit == "record" else "user among the test rows"
+        notes.append(
+            f"This report's figures are differentially private: ε = {rounded_up(report.epsilon)} at "
+            f"δ = {report.delta:g}, for each {unit}."
+        )
     if result.min_cell:
         notes.append(
             f"{result.hidden_slices:,} slice(s) are hidden: those with under {result.min_cell:,} rows (for classes, "
@@ -92,6 +98,14 @@ def handling_notes(result: Result) -> list[str]:
             "those shown."
         )
     return notes
+
+
+def report_privacy_blocks(result: Result) -> list[Block]:
+    """For a noisy report, its own guarantee and what limits that."""
+    if result.report_privacy is None:
+        return []
+    guarantee = Text(handling_notes(result)[0], "strong")
+    return [Heading("This report's privacy"), guarantee, Bullets(result.report_privacy.caveats, "quiet")]
 
 
 def _about(check: Check) -> str:
@@ -165,6 +179,8 @@ def slice_table(header: str, slices: list[Slice], title: str | None = None, name
     columns.append(("95% CI", [unit.span(row.ci, unit.dash) for row in rows]))
     if not is_attacked and unit.is_share and any(each.loss is not None for each in slices):
         columns.append(("Loss", [decimals(each.loss, 2) for each in slices]))
+    if any(each.cap is not None for each in slices):
+        columns.append(("Capped at", [unit.bare(each.cap) for each in slices]))
     if any(row.cost is not None for row in rows):
         columns.append(("Cost", [unit.signed(row.cost) for row in rows]))
         columns.append(("95% CI", [unit.span(row.cost_ci) for row in rows]))
@@ -180,4 +196,5 @@ def overall_text(overall: Slice) -> str:
     """The headline metric in a sentence."""
     row = overall.estimate()
     unit = row.metric.unit
-    return f"{row.metric.title} is {unit.level(row.value)} ({unit.span(row.ci)}) on {overall.n:,} test rows."
+    about = "about " if overall.n_ci else ""
+    return f"{row.metric.title} is {unit.level(row.value)} ({unit.span(row.ci)}) on {about}{overall.n:,} test rows."

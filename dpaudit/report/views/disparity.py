@@ -81,7 +81,7 @@ def _label_blocks(result: Disparity) -> list[Block]:
 
 def _plotted(slices: list[Slice]) -> list[Slice]:
     shown = slices if len(slices) <= _PLOTTED else [slices[i] for i in worst_first(slices)[:_PLOTTED]]
-    return [each for each in shown if each.n]
+    return [each for each in shown if each.quality is not None]
 
 
 def _figure_blocks(result: Disparity) -> list[Block]:
@@ -131,6 +131,8 @@ def _figure_tables(named: list[tuple[str, Slice]], header: str) -> list[Block]:
     first = named[0][1]
     metrics = [each for each in first.metrics if not each.is_rate and each is not first.headline]
     metrics = [each for each in metrics if each.needs != "positive"]
+    if first.n_ci is not None:  # A noisy report does not measure them all.
+        metrics = [each for each in metrics if any(own.estimate(each).ci for _, own in named)]
     if not metrics:
         return []
     lead = (
@@ -244,7 +246,8 @@ def _rate_blocks(result: Disparity) -> list[Block]:
         )
     ]
     for header, slices in by_columns(groups).items():
-        is_whole = sum(each.n for each in slices) == result.overall.n  # Or else the highest rate may be a hidden one.
+        # Or else the highest rate may be a hidden one. Noisy counts never add up.
+        is_whole = sum(each.n for each in slices) == result.overall.n or result.overall.n_ci is not None
         tables: list[Block] = [_rate_table(header, slices, name, is_whole) for name in _RATES]
         found += [PageOnly(tables)] if slices[0].is_intersection else tables
     return found + _rate_gap_blocks(result)

@@ -76,4 +76,5 @@ def _where_the_rest_is(result: AuditResult) -> str:
     sections = ", ".join(name for name in _SECTIONS if getattr(result, name))
     pages = [path for path in result.reports if path.lower().endswith((".html", ".md"))]
     where = f"{pages[0]} has" if pages else "`--report audit.html` writes"
-    return f"{where} every table and caveat of: {sections}. No ε covers them, or this summary."
+    uncovered = "" if result.report_privacy else " No ε covers them, or this summary."
+    return f"{where} every table and caveat of: {sections}.{uncovered}"
