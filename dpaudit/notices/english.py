@@ -328,7 +328,10 @@ WARNINGS = {
 
 # What the reader of a noisy report must know.
 REPORT_CAVEATS = {
-    "noisy": "Every count and figure has noise, so sums need not agree. The intervals and verdicts allow for it.",
+    "noisy": (
+        "Every count and figure has noise, so sums need not agree. The intervals and verdicts allow for it, and a "
+        "figure that it would hide is not given."
+    ),
     "private-model": (
         "That ε takes the model as given. Its training rows have the model's own ε, and whoever is among both the "
         "training and the test rows bears the two together."
