@@ -7,6 +7,7 @@ from dpaudit.verify.observation import Observation, Probe
 
 # Each with the key of the script's line.
 COUPLINGS = {
+    "displacing": ("batches are cut to a largest size, so one more record pushes another out", "batches"),
     "inputs": ("one record changes the others' inputs, as with statistics of the batch or mixup", "batches"),
     "padding": (
         "one record's length changes the others' outputs: they are padded to the longest, with no mask",

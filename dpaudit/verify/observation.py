@@ -16,7 +16,7 @@ class Properties(Record):
     growth: float | None = None  # How much further a gradient a hundred times as long moves the update.
     clip_binds: bool | None = None  # On some record as it is. This is asked only where gradients cannot be scaled.
     interaction: float | None = None  # How much the other records change one record's effect, as a share of it.
-    coupling: Literal["inputs", "padding", "outputs", "loss", "microbatches", "sum"] | None = None  # Where they do.
+    coupling: Literal["displacing", "inputs", "padding", "outputs", "loss", "microbatches", "sum"] | None = None
     is_steady: bool | None = None  # No random draw depends on the batch's size.
     is_linear: bool | None = None  # The update is, in the gradient and the noise.
     is_cut_off: bool | None = None  # Large draws of noise are.
@@ -126,6 +126,7 @@ class Observation(Record):
     updates: int = 0
     has_gradients: bool = False
     is_followed: bool = True  # Each of its ways of training was probed.
+    has_unfollowed_rounds: bool = False  # Local steps are noised together, and no draw of their users was found.
     probes: list[Probe] = Field(default_factory=list)
     data: list[Data] = Field(default_factory=list)
     bare: list[Bare] = Field(default_factory=list)

@@ -36,6 +36,9 @@ def observe(script: str, settings: Settings) -> Observation:
 
 def judge(script: str, seen: Observation, settings: Settings) -> VerifyResult:
     """The checks, with the claim and the measurements side by side. If the script crashed, only a fault is reported."""
+    if seen.has_unfollowed_rounds:
+        reason = "local steps seem to be noised together, and no user could be added to a round or removed from it"
+        seen = seen.replace(probes=[], data=[], reason=reason)
     evidence = Evidence(seen, settings)
     checks = [check(evidence).replace(rule=rule) for rule, check in CHECKS.items()] if seen.probes else []
     if not (seen.probes and seen.is_followed):
@@ -65,7 +68,7 @@ def _measured(evidence: Evidence, checks: list[Check]) -> Measured:
     noise = next((check for check in checks if check.rule == "noise_multiplier"), None)
     probe = worst_probe(evidence) if noise and (noise.limit or noise.reason == NO_CLAIM) else None
     z = probe.multiplier if probe else None
-    if "clipping" in failed or ("noise_multiplier" in failed and probe is None):
+    if "clipping" in failed or ("noise_multiplier" in failed and not any(each.noise for each in seen.probes)):
         z, probe = 0.0, None
     found = Measured(
         noise_multiplier=z,

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from . import patching
 from .patching import patch
-from .steps import FAINT, Addition
-from .tensors import flat, unseen
+from .steps import Addition
+from .tensors import FAINT, FAINTEST_SUM, flat, is_faint, unseen
 from .watch import Watcher
 
-_FAINTEST_SUM = 1e6 * FAINT
 _METHODS = "__add__ __radd__ __iadd__ add add_ __sub__ __isub__ sub sub_"
 
 
@@ -34,14 +33,14 @@ def watch_additions(watcher: Watcher) -> None:
         pin = pins[len(found.get(place, []))] if len(found.get(place, [])) < len(pins) else None
         loudness = max(plan.loud.values(), default=FAINT)
         with unseen():
-            side = pin.side if pin and plan.loud and isinstance(arguments[pin.side], Tensor) else _faint_side(arguments)
+            side = pin.side if pin and _may_be_noise(arguments[pin.side], bool(plan.loud)) else _faint_side(arguments)
             noise = None if side is None else arguments[side].detach().double() * keywords.get("alpha", 1) ** side
         result = original(*arguments, **keywords)
         if side is None or noise is None or not isinstance(result, Tensor) or result.grad_fn or result.is_sparse:
             return result
         with unseen():
             values = result.data
-            values.masked_fill_(values.abs() < _FAINTEST_SUM, 0)  # Or it would pass for noise further on.
+            values.masked_fill_(values.abs() < FAINTEST_SUM, 0)  # Or it would pass for noise further on.
             found.setdefault(place, []).append(
                 Addition(flat(values), flat((noise / loudness).float().expand_as(values)), side)
             )
@@ -55,16 +54,15 @@ def watch_additions(watcher: Watcher) -> None:
         patch(torch, name, add)
 
 
+def _may_be_noise(operand: Any, is_loud: bool) -> bool:
+    """Where another replay had its noise. A sum of several faint draws may cancel."""
+    return isinstance(operand, Tensor) and (is_loud or not operand.any())
+
+
 def _faint_side(operands: tuple[Any, ...]) -> int | None:
     """A plain zero begins a sum of several noises, as in `sum(...)`."""
-    sides = [side for side, each in enumerate(operands) if _is_faint(each)]
+    sides = [side for side, each in enumerate(operands) if is_faint(each)]
     if len(sides) != 1:
         return None
     other = operands[1 - sides[0]]
     return None if type(other) is int and other == 0 else sides[0]
-
-
-def _is_faint(value: Any) -> bool:
-    if type(value) is not Tensor or not value.is_floating_point() or not value.numel() or value.is_sparse:
-        return False
-    return not value.is_meta and 0 < float(value.abs().max()) < _FAINTEST_SUM

@@ -73,7 +73,7 @@ def _tried(replay: Replayer, source: Source | None) -> Loop | None:
         elif source.kind not in ("coins", "loader"):
             return None
     noise_lag = None
-    if any(step.normals for step in plain[1:]):
+    if all(step.normals for step in plain[1:]):
         noise_lag = _lag(plain, replay(Plan(len(plain), source, loud={1: 1.0}, ends=ends)))
     return Loop(
         source,

@@ -33,7 +33,7 @@ class Draws:
 
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
-        self.is_in_sampler = False
+        self.loader: Any = None  # The place of the loader whose sampler is running.
         self.uniform: tuple[Tensor, str] | None = None  # The last numbers that may become coins, and their place.
         self.order: Tensor | None = None  # The last permutation.
         self.gathered: tuple[Any, int, list[int] | None] = (None, 0, None)
@@ -66,7 +66,7 @@ class Draws:
     def uniforms(self, drawn: Any, place: str) -> Any:
         """Uniform numbers become coins when they are compared with a rate."""
         if isinstance(drawn, float):
-            return drawn if self.is_in_sampler else _Coin.at(drawn, place)
+            return drawn if self.loader else _Coin.at(drawn, place)
         if drawn.ndim != 1 or len(drawn) < _LEAST_POPULATION:
             return drawn
         if isinstance(drawn, Tensor):
@@ -96,7 +96,7 @@ class Draws:
 
     def flip(self, place: str, is_in: bool, rate: float | None) -> bool:
         """One record's coin, in a loop over the records."""
-        if not self.watcher.is_outside or self.is_in_sampler:
+        if not self.watcher.is_outside or self.loader:
             return is_in
         flips = self.flips.get(place)
         progress = self.watcher.normals, self.watcher.step.optimizer_steps
@@ -117,7 +117,7 @@ class Draws:
         """Numbers below `population`, in a list, an array or a tensor."""
         if not isinstance(drawn, list) and getattr(drawn, "ndim", 0) != 1:
             return drawn
-        if not self.watcher.is_outside or self.is_in_sampler:
+        if not self.watcher.is_outside or self.loader:
             return drawn
         chosen = self._offer("indices", place, population, _listed(drawn))
         return drawn if chosen is None else _like(drawn, chosen)
@@ -143,19 +143,19 @@ class Draws:
         return iterator
 
     def _next_index(self, original: Any, iterator: Any) -> Any:
-        self.is_in_sampler = True
+        dataset = iterator._dataset
+        if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
+            return original(iterator)
+        place = self.loader = getattr(iterator, "_watched_sampler", ""), len(dataset)
         try:
             drawn = original(iterator)
         finally:
-            self.is_in_sampler = False
-        dataset = iterator._dataset
-        if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
-            return drawn
+            self.loader = None
         try:
             records = [operator.index(each) for each in _listed(drawn)]
         except TypeError:  # A loader of single records, or of keys.
             return drawn
-        chosen = self._offer("loader", (getattr(iterator, "_watched_sampler", ""), len(dataset)), len(dataset), records)
+        chosen = self._offer("loader", place, len(dataset), records)
         if len(self.datasets) < 100:
             self.datasets[id(dataset)] = dataset
         self.watcher.took_from(id(dataset), len(dataset))
@@ -185,7 +185,7 @@ class Draws:
         is_slice = type(index) is slice and index.stop is not None
         if not (is_slice or type(index) is list or getattr(index, "ndim", 0) == 1):
             return None
-        if watcher.is_in_gradient or not watcher.is_outside or self.is_in_sampler:
+        if watcher.is_in_gradient or not watcher.is_outside or self.loader:
             return None
         if tensor.requires_grad or not tensor.ndim or len(tensor) < _LEAST_POPULATION or tensor.is_sparse:
             return None

@@ -95,7 +95,16 @@ class History:
         self.noise_sizes: set[int] = set()
         self.repeated_noise: int | None = None  # The first step that had it.
         self.was_noised: dict[int, bool] = {}  # Each model's last move.
-        self.has_noised_step = False
+        self.has_noised_step = self.had_normals = False
+        self.restarts = self.rounds = 0
+
+    def note_rounds(self, step: Step, loop: Loop) -> None:
+        """Steps without noise that keep starting from a loaded model are some user's local steps."""
+        if not loop.has_local_steps:
+            self.restarts += step.has_restart
+            is_local = not step.normals or any(each.is_noised is False for each in step.moves)
+            self.rounds += self.had_normals and is_local and self.restarts > self.rounds
+            self.had_normals = bool(step.normals)
 
     def add(self, step: Step, loop: Loop, has_noise: bool, weights: Tensor | None, is_last: bool = False) -> None:
         """`has_noise` is what the loop's probe found, and `weights` are some of those that the step began with."""
@@ -166,6 +175,7 @@ class History:
             "updates": self.updates,
             "data": [_data(stages) for stages in _by_data(private or list(self.stages.values()))],
             "bare": [each for each in bare if each is not bare[-1] or each["is_private"]],
+            "has_unfollowed_rounds": self.rounds >= 2 and self.restarts > 2,
             "repeated_noise": self.repeated_noise,
         }
 

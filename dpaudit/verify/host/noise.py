@@ -26,17 +26,18 @@ def choose_reading(trials: Trials, names: dict[str, str]) -> Findings:
     setup = trials.setup
     usual = trials.steps(trials.full, extra=1)[0]
     small = _small_step(trials)
-    setup.reading = AtAdditions(usual, small)
+    setup.reading, leaking = AtAdditions(usual, small), []
     if setup.reading.sizes:
         trials.hold_to(trials.full)
         swapped = trials.steps(trials.others, extra=1)[0]
-        if not differing(usual, swapped):
+        leaking = differing(usual, swapped)
+        if not leaking:
             return _at_additions(trials, setup.reading, names)
         trials.done = {}
     setup.reading, trials.pins = InUpdate(), []
     trials.steps(trials.full, extra=1)
     trials.hold_to(trials.full)
-    return _in_update(trials, setup.reading, names)
+    return _in_update(trials, setup.reading, names, set(leaking))
 
 
 def _small_step(trials: Trials) -> Step:
@@ -155,13 +156,16 @@ def _at_additions(trials: Trials, reading: AtAdditions, names: dict[str, str]) -
     return {**found, "carried": carried}
 
 
-def _in_update(trials: Trials, reading: InUpdate, names: dict[str, str]) -> Findings:
+def _in_update(trials: Trials, reading: InUpdate, names: dict[str, str], leaking: set[str]) -> Findings:
+    """`leaking` are the weights that learnt from the batch while the sums that could be found were pinned."""
     setup, usual, swapped = trials.setup, trials.step(trials.full), trials.step(trials.others)
-    if length(minus(usual.update, trials.step(trials.full, salt=1).update)) > 1e-6 * length(usual.update):
+    if length(minus(usual.update, trials.step(trials.full, salt=0).update)) > 1e-6 * length(usual.update):
         raise Failed("a step could not be repeated exactly, as when noise comes straight from the operating system")
     found, responding = _find_noise(trials)
     learning = {*differing(usual, swapped), *differing(usual, swapped, buffers=True)}
     noised = set(trials.levels.deviations)
+    if not leaking & noised:  # Then all noised sums were pinned, and these did not learn from them.
+        responding -= leaking
     bare = sorted(learning - noised - responding, key=list({**usual.changes, **swapped.changes}).index)
     found["leaky_buffers"] = [_named(each, names) for each in bare if each in usual.buffers]
     found["unnoised"] = [_named(each, names) for each in bare if each not in usual.buffers]

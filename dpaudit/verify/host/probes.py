@@ -29,10 +29,10 @@ def first_probe(trials: Trials, names: dict[str, str]) -> dict[str, Any]:
     return _entry(trials, sensitivity, findings)
 
 
-def later_probe(trials: Trials, with_coupling: bool, allows_size: bool) -> dict[str, Any]:
+def later_probe(trials: Trials, with_coupling: bool, may_differ: bool) -> dict[str, Any]:
     """It fails if the step is no longer of the kind that the first probe found.
 
-    `allows_size` says that the update was known to depend on the batch's size.
+    `may_differ` says that the first probe saw the batch reach a weight or a buffer, whatever the noised sums were.
     """
     setup, sensitivity = trials.setup, Sensitivity(trials)
     batch = trials.full if setup.is_mean else [*trials.small, sensitivity.record]
@@ -41,8 +41,9 @@ def later_probe(trials: Trials, with_coupling: bool, allows_size: bool) -> dict[
     if not trials.levels.deviations:
         raise Failed("the noise has gone")
     sensitivity.measure_briefly()
-    is_pinned = isinstance(setup.reading, AtAdditions) and not allows_size
-    if is_pinned and noise.differing(trials.step(batch, setup.huge), trials.step(trials.small, setup.huge)):
+    pair = trials.step(batch, setup.huge), trials.step(trials.small, setup.huge)
+    is_pinned = isinstance(setup.reading, AtAdditions) and not may_differ
+    if is_pinned and (noise.differing(*pair) or noise.differing(*pair, buffers=True)):
         raise Failed("something is learnt beside the noised sums")
     if with_coupling and setup.huge > 1:
         sensitivity.measure_coupling()
@@ -98,5 +99,5 @@ def _effect(trials: Trials, record: int) -> dict[str, Any]:
         return {}
     draws = steps[0][loop.lag - loop.batch_lag].draws_of(loop.source) if loop.is_editable else []
     effect = length(minus(steps[0][loop.lag].update, steps[1][loop.lag].update))
-    records = len(draws[0].records) if draws else steps[0][loop.lag].records
+    records = sum(len(each.records) for each in draws) if draws else steps[0][loop.lag].records
     return {"effect": effect, "records": records} if math.isfinite(effect) else {}

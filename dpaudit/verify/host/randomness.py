@@ -21,8 +21,7 @@ from torch.nn import functional
 from . import patching
 from .draws import Draws, highest_chance, np
 from .patching import after_import, patch
-from .steps import FAINT
-from .tensors import is_in_transform, unseen
+from .tensors import FAINT, is_in_transform, unseen
 from .watch import Watcher
 
 _UNSEEDED_TORCH = torch.Generator().initial_seed()  # A new generator always starts from this one.
@@ -138,7 +137,7 @@ class Randomness:
             if len(self.generators) < 1000:
                 self.generators[id(generator)] = generator
             is_steered = watcher.plan is not None and not watcher.plan.is_natural
-            is_sampling = self.draws.is_in_sampler or (watcher.source is not None and watcher.source.place == place)
+            is_sampling = watcher.source is not None and watcher.source.place in (place, self.draws.loader)
             is_steadied = is_steered and watcher.source is not None and not is_sampling
             self.is_drawing = True
             try:
@@ -189,6 +188,12 @@ class Randomness:
             return drawn if chance is None else draws.coins(drawn, place, highest_chance("lt", chance))
         if name in _ORDERS:
             return draws.permutation(drawn, place) if _are_numbers([first]) else drawn
+        if name == "sample" and isinstance(first, list) and draws.loader is None:
+            positions = {id(each): position for position, each in enumerate(first)}
+            if len(positions) == len(first):
+                return [
+                    first[each] for each in draws.indices([positions[id(each)] for each in drawn], len(first), place)
+                ]
         population = _population(name, given, keywords)
         return draws.indices(drawn, population, place) if population else drawn
 

@@ -164,11 +164,16 @@ class Sensitivity:
 
     def _cause(self, few: Step, many: Step) -> str:
         """The first place where the small batch's records are not as they are in the full one."""
+        trials, huge = self.trials, self.setup.huge
+        counts = [len(trials.step(batch).rows) for batch in (trials.small, trials.full[1:])]
+        if len(few.rows) > counts[0] and len(many.rows) == counts[1]:
+            return "displacing"
         if few.rows and len(set(few.rows) - set(many.rows)) > len(set(few.rows)) / 2:
             return "inputs"
-        if _have_other_outputs(few, many):
-            return "padding" if {width for _, width in few.calls} != {width for _, width in many.calls} else "outputs"
-        trials, huge = self.trials, self.setup.huge
+        for step in (few, trials.step(trials.small)):
+            if _have_other_outputs(step, many):
+                is_padded = {width for _, width in step.calls} != {width for _, width in many.calls}
+                return "padding" if is_padded else "outputs"
         try:
             sums = [trials.sums(batch, huge) for batch in ([*trials.small, self.record], trials.full)]
         except Failed:
@@ -189,4 +194,4 @@ def _have_other_outputs(few: Step, many: Step) -> bool:
     def is_near(first: list[float], second: list[float]) -> bool:
         return all(abs(a - b) <= 1e-4 * max(map(abs, first)) for a, b in zip(first, second))
 
-    return any(not any(is_near(row, other) for other in many.outputs) for row in few.outputs)
+    return any(not is_near(row, many.outputs.get(key, row)) for key, row in few.outputs.items())

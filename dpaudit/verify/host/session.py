@@ -8,7 +8,6 @@ import json
 import math
 import os
 import signal
-import statistics
 import time
 import zlib
 from collections import Counter
@@ -59,7 +58,8 @@ class Session:
         self.has_noise = True
         self.waiting: list[tuple[Step, Any]] = []  # The steps that ended before that.
         self.loops = self.attempts = self.size_attempts = 0
-        self.sizes: list[int] = []
+        self.sizes: list[int] = []  # Of the loop's draws.
+        self.rate: float | None = None  # Of their coins.
         self.probes: list[dict[str, Any]] = []
         self.first: dict[str, Any] = {}  # The loop's first probe.
         self.problem: str | None = None
@@ -126,7 +126,8 @@ class Session:
         with self._experimenting():
             loop = calibrate(self.replay, watcher.step.draws, watcher.whole.populations(watcher.step.records))
         if not self.copy:
-            self.loop, self.setup, self.attempts, self.sizes, self.has_noise = loop, None, 0, [], True
+            self.loop, self.setup, self.attempts, self.has_noise = loop, None, 0, True
+            self.sizes, self.rate = [], None
             self.schedule.restart()
             watcher.follow(loop.source)
 
@@ -157,7 +158,10 @@ class Session:
         start = self.watcher.weights.start
         largest = max((key for key in step.update if key in start), key=lambda key: len(step.update[key]), default=None)
         self.waiting.append((step, start[largest][1].flatten()[:4096].clone() if largest else None))
-        self.sizes += [len(each.records) for each in step.draws_of(self.loop.source)[-1:]]
+        for draw in step.draws_of(self.loop.source)[-self.loop.draws :]:
+            self.sizes.append(len(draw.records))
+            self.rate = draw.rate
+        self.history.note_rounds(step, self.loop)
         if self.setup is not None or self.attempts >= _MOST_ATTEMPTS or is_last:
             self._settle_waiting(is_last)
 
@@ -169,7 +173,10 @@ class Session:
     def _trials(self, setup: Setup) -> Trials:
         """A Poisson batch is often larger than the mean, and a script may cut it short."""
         recent = self.sizes[-30:] or [0]
-        size = max(statistics.median_high(recent), sorted(recent)[len(recent) * 9 // 10])
+        size = sorted(recent)[len(recent) * 9 // 10]
+        if self.rate:
+            mean = self.rate * self.watcher.population
+            size = round(mean + 1.5 * math.sqrt(mean * (1 - self.rate)))
         return Trials(self.replay, setup, self.watcher.population, size)
 
     def _probe_first(self) -> None:
@@ -198,9 +205,8 @@ class Session:
             try:
                 trials = self._trials(setup)
                 is_apart = all(each["properties"].get("coupling") is None for each in self.probes)
-                entry = later_probe(
-                    trials, is_apart and self.schedule.wants_coupling, known.get("size_in_update", False)
-                )
+                may_differ = bool(known.get("size_in_update") or known["leaky_buffers"])
+                entry = later_probe(trials, is_apart and self.schedule.wants_coupling, may_differ)
             except OutOfTime:
                 return
             except Failed:
@@ -242,7 +248,7 @@ class Session:
             self.randomness.salt(plan.salts[self.watcher.index])
 
     def _follow_plan(self, copy: Resume, step: Step) -> None:
-        step.generator_state = zlib.crc32(repr(torch.get_rng_state()[:2600:13].tolist()).encode())
+        step.generator_state = zlib.crc32(bytes(torch.get_rng_state().tolist()))
         self.replayed.append(step)
         if len(self.replayed) == copy.plan.steps:
             answer(copy.pipe, self.replayed)

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from .tensors import Arrays
 
-# Noise of this size changes no sum, yet can be told from any gradient wherever it is added.
-FAINT = 2.0**-90
 SILENT = 1e-13  # A gradient's factor that leaves nothing of it. Not zero, which a script might divide by.
 
 
@@ -67,13 +65,14 @@ class Step:
     moves: list[Move] = field(default_factory=list)
     normals: list[tuple[int, Any]] = field(default_factory=list)  # Each draw's size and first values.
     is_noise_first: bool = False  # Normal numbers were drawn before any gradient.
+    has_restart: bool = False  # A model was made or loaded.
     heard: list[tuple[int, float, float]] = field(default_factory=list)  # An accountant, its noise and its rate.
     update: Arrays = field(default_factory=dict)  # An optimizer's gradient, or else the change of a weight.
     # The rest is kept in replays alone.
     changes: Arrays = field(default_factory=dict)  # Of the weights and buffers that moved.
     rounding: dict[str, float] = field(default_factory=dict)  # How far off each tensor of the update may be.
     additions: Additions = field(default_factory=dict)
-    outputs: list[list[float]] = field(default_factory=list)  # The first few of each row.
+    outputs: dict[int, list[float]] = field(default_factory=dict)  # The first few of each row.
     trained: set[str] = field(default_factory=set)  # The weights of the models that took a gradient.
     overwritten: set[str] = field(default_factory=set)  # Those that were set anew before their first use.
     buffers: set[str] = field(default_factory=set)

@@ -10,6 +10,10 @@ from torch import Tensor
 
 Arrays = Dict[str, Tensor]  # Flat tensors by name. One that is left out is zero.
 
+# Noise of this size changes no sum, yet can be told from any gradient wherever it is added.
+FAINT = 2.0**-90
+FAINTEST_SUM = 1e6 * FAINT
+
 _functorch: Any = getattr(torch._C, "_functorch", None)
 _HAS_TRANSFORMS = hasattr(_functorch, "is_functorch_wrapped_tensor")
 _HASHED_COLUMNS = 2**16
@@ -100,6 +104,20 @@ def by_row(factors: list[float], rows: Rows, output: Tensor) -> Tensor | None:
     if len(factors) == 1:
         return scale[0]
     return scale.view(-1, *[1] * (output.ndim - 1)) if output.ndim and len(output) == len(factors) else None
+
+
+def is_faint(value: Any) -> bool:
+    """Whether it is a tensor of faint noise alone."""
+    if type(value) is not Tensor or not value.is_floating_point() or not value.numel() or value.is_sparse:
+        return False
+    return not value.is_meta and not is_wrapped(value) and 0 < float(value.abs().max()) < FAINTEST_SUM
+
+
+def restore_latents(arguments: Any) -> None:
+    """Normal draws that go into a model are no noise. Left faint, they would make gradients that pass for it."""
+    with unseen():
+        for each in filter(is_faint, leaves(arguments)):
+            each.data.copy_((each[0] if each.ndim > 1 else each).sign())
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from torch.utils import _pytree
 from . import patching
 from .patching import patch
 from .steps import Draw, Gate, Move, Plan, Source, Step
-from .tensors import Rows, by_row, is_in_transform, leaves, rows_of, unseen, unwrapped
+from .tensors import Rows, by_row, is_in_transform, leaves, restore_latents, rows_of, unseen, unwrapped
 from .weights import Weights, any_differ, graph_leaves
 from .whole import WholeData
 
@@ -176,6 +176,8 @@ class Watcher:
         if not self.has_begun:
             self._begin()
         self.whole.cut()
+        if self.plan and self.normals:
+            restore_latents((arguments, keywords))
         rows = rows_of((arguments, keywords)) if torch.is_grad_enabled() else None
         if rows and module not in self.called:
             self._first_call(module)
@@ -282,7 +284,7 @@ class Watcher:
         for model, rows, outputs in self.waiting:
             step.rows += rows.keys
             step.calls.append((len(rows.keys), rows.width))
-            step.outputs += outputs
+            step.outputs = {**dict(zip(rows.keys, outputs)), **step.outputs}
             trained = self._trained(model)
             trained.normals_at_gradient = trained.normals_at_gradient if trained.rows else self.normals
             trained.rows += rows.keys

@@ -39,14 +39,21 @@ class Weights:
         self.start: dict[str, tuple[Tensor, Tensor]] = {}  # Each tensor, and its value when the step began.
         self.buffers: dict[str, tuple[nn.Module, str, Tensor]] = {}
         self.stepped: dict[int, Stepped] = {}
+        self.has_restart = False
         self.loose: list[Tensor] = []
         self.loose_start: list[Tensor] = []
         for name in ("__init__", "__setstate__"):
             patch(nn.Module, name, self._made)
+        patch(nn.Module, "load_state_dict", self._loaded)
 
     def _made(self, original: Any, module: nn.Module, /, *arguments: Any, **keywords: Any) -> None:
         original(module, *arguments, **keywords)
         self.modules[next(self.serials)] = module
+        self.has_restart |= isinstance(module, (nn.Linear, nn.Conv2d))
+
+    def _loaded(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        self.has_restart = True
+        return original(*arguments, **keywords)
 
     def _listed(self) -> Iterator[tuple[str, Tensor]]:
         for serial, module in list(self.modules.items()):
@@ -120,7 +127,7 @@ class Weights:
 
     def describe(self, step: Step, is_replay: bool) -> None:
         """Fill in what the step did."""
-        pairs = dict(self.start)
+        pairs, step.has_restart, self.has_restart = dict(self.start), self.has_restart, False
         if not self.have_moved():
             loose = {f"weight {index + 1}": pair for index, pair in enumerate(zip(self.loose, self.loose_start))}
             step.trained |= set(loose)

@@ -5,7 +5,7 @@ from common import first, loader, made_private, network
 from torch.nn import functional
 
 generator = torch.nn.Sequential(torch.nn.Linear(4, 40), torch.nn.BatchNorm1d(40))
-plain = torch.optim.Adam(generator.parameters())
+plain = torch.optim.SGD(generator.parameters(), 0.1, momentum=0.5)
 critic, optimizer, batches = made_private(network(), loader(), loss_reduction="sum")
 for real, _ in first(batches):
     optimizer.zero_grad()
