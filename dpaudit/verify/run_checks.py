@@ -90,7 +90,7 @@ def empty_batches(evidence: Evidence) -> Check:
 def bare_steps(evidence: Evidence) -> Check | None:
     """The verdict on any updates without noise. Other records that come before the noise are taken as public."""
     for bare in sorted(evidence.seen.bare, key=lambda each: not each.is_private):
-        updates = f"{bare.updates:,} of the updates, from step {bare.first + 1:,} on,"
+        updates = f"at least {bare.updates:,} of the updates, from step {bare.first + 1:,} on,"
         if bare.is_private:
             return evidence.failed(f"{updates} learn from the private records without noise", "step")
         if bare.is_private is None or not bare.is_before:

@@ -42,7 +42,7 @@ def _figures(result: VerifyResult) -> Table:
     claimed, measured = result.claimed, result.measured
 
     def interval(ci: tuple[float, float] | None) -> str:
-        return "" if ci is None else f"{number(ci[0])} to {number(ci[1])}"
+        return "" if ci is None or ci[0] == ci[1] else f"{number(ci[0])} to {number(ci[1])}"
 
     epsilons = ["–" if each is None else rounded_up(each) for each in (claimed.epsilon, measured.implied_epsilon)]
     rows = [

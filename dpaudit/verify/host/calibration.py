@@ -24,6 +24,7 @@ class Loop:
     draws: int = 1  # In a step.
     has_local_steps: bool = False  # Weights move without noise for each record, as in federated averaging.
     is_noise_first: bool = False
+    is_always_noised: bool = False  # In the steps that were tried.
 
     @property
     def lag(self) -> int:
@@ -46,7 +47,7 @@ def calibrate(replay: Replayer, draws: list[Draw], whole: list[int]) -> Loop:
         if source.kind in ("rows", "whole") and any(each.is_editable for each in found):
             break
         loop = _tried(replay, source)
-        if loop and loop.is_editable and loop.noise_lag is not None:
+        if loop and loop.is_editable and loop.is_always_noised:
             return loop
         found += [loop] if loop else []
     editable = [each for each in found if each.is_editable]
@@ -73,8 +74,10 @@ def _tried(replay: Replayer, source: Source | None) -> Loop | None:
         elif source.kind not in ("coins", "loader"):
             return None
     noise_lag = None
-    if all(step.normals for step in plain[1:]):
-        noise_lag = _lag(plain, replay(Plan(len(plain), source, loud={1: 1.0}, ends=ends)))
+    noised = [index for index, step in enumerate(plain) if index and step.normals]
+    if noised:
+        loud = replay(Plan(len(plain), source, loud={noised[0]: 1.0}, ends=ends))
+        noise_lag = _lag(plain[noised[0] - 1 :], loud[noised[0] - 1 :])
     return Loop(
         source,
         is_editable=batch_lag is not None,
@@ -83,6 +86,7 @@ def _tried(replay: Replayer, source: Source | None) -> Loop | None:
         draws=max(1, min(len(each) for each in drawn if each)) if source else 1,
         has_local_steps=has_local_steps and noise_lag is not None,
         is_noise_first=bool(noise_lag) or plain[1].is_noise_first,
+        is_always_noised=noise_lag is not None and len(noised) == len(plain) - 1,
     )
 
 

@@ -191,9 +191,8 @@ class Randomness:
         if name == "sample" and isinstance(first, list) and draws.loader is None:
             positions = {id(each): position for position, each in enumerate(first)}
             if len(positions) == len(first):
-                return [
-                    first[each] for each in draws.indices([positions[id(each)] for each in drawn], len(first), place)
-                ]
+                chosen = draws.indices([positions[id(each)] for each in drawn], len(first), place)
+                return [first[each] for each in chosen]
         population = _population(name, given, keywords)
         return draws.indices(drawn, population, place) if population else drawn
 

@@ -114,15 +114,24 @@ class Sensitivity:
 
     # Records that affect each other.
 
-    def _interaction(self, scale: float) -> float:
+    def _widen_if_it_matters(self, scale: float) -> None:
+        """The small batch may by chance hold the one record that the full one turns on, such as its longest."""
+        trials = self.trials
+        spare = [each for each in trials.others if each not in trials.full][: len(trials.small)]
+        if len(spare) == len(trials.small) and self._interaction(scale) <= _COUPLED < self._interaction(scale, spare):
+            trials.full = trials.full + spare
+
+    def _interaction(self, scale: float, small: list[int] | None = None) -> float:
         """By how much the other records change one record's effect, as a share of it."""
-        few, many = (self.trials.shift(batch, self.record, scale) for batch in (self.trials.small, self.trials.full))
+        batches = small or self.trials.small, self.trials.full
+        few, many = (self.trials.shift(batch, self.record, scale) for batch in batches)
         apart = length(minus(few.arrays, many.arrays)) - 8 * (few.rounding + many.rounding)
         return max(0.0, apart) / (max(few.length, many.length) or math.inf)
 
     def measure_coupling(self, scales: tuple[float, ...] = (_TINY,)) -> None:
         """At these scales. If there is any, the worst record is searched for."""
         trials = self.trials
+        self._widen_if_it_matters(min(scales))
         by_scale = {scale: self._interaction(scale) for scale in scales}
         self.shifts += [
             trials.shift(batch, self.record, scale) for scale in scales for batch in (trials.small, trials.full)
