@@ -33,6 +33,11 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
     return ", ".join(quoted[:limit]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    """As in `1 run` or `1,200 runs`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest right name, or lists the choices."""
     by_key = {name.casefold(): name for name in known}

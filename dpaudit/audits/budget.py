@@ -12,7 +12,7 @@ from dpaudit.audits.account import account_for
 from dpaudit.config.commands import BudgetOptions
 from dpaudit.config.run import ColumnOptions, DataConfig, SourceOptions
 from dpaudit.config.settings import Settings, flag_of
-from dpaudit.errors import InputError, suggest
+from dpaudit.errors import InputError, counted, suggest
 from dpaudit.notices import caveat
 from dpaudit.privacy import hidden_state
 from dpaudit.privacy.account import Charge
@@ -174,7 +174,7 @@ def _shuffled_batches(settings: Settings, rate: float, steps: int, delta: float)
         privacy=Privacy.of(epsilon=epsilon_at(z), accountant="gaussian", **figures),
         neighbours=neighbours,
         assumptions=["Each record is in at most one batch of each epoch.", _DPSGD_ASSUMPTIONS[1]],
-        summary=f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, for {epochs:,} shuffled epoch(s).",
+        summary=f"Noise multiplier {math.ceil(z * 1e4) / 1e4:g}, for {counted(epochs, 'shuffled epoch')}.",
         tradeoff=_tradeoff(privacy_curve(as_full_batches, delta), settings.fpr),
         poisson_epsilon=spent(((z, rate, steps),), delta).epsilon,
     )
@@ -429,7 +429,7 @@ def _account(settings: Settings) -> BudgetResult:
     neighbours = f"add or remove one {unit}"
     privacy = Privacy.of(epsilon=total.epsilon, delta=total.delta, accountant="gdp", unit=unit, neighbours=neighbours)
     left = None if account.cap is None else largest_epsilon(account, Price(1, USUAL_DELTA))
-    summary = f"{settings.account} has {total.runs:,} run(s)."
+    summary = f"{settings.account} has {counted(total.runs, 'run')}."
     if left is not None:
         summary += f" The largest --epsilon that still fits is {left:g}." if left else " Nothing is left."
     return BudgetResult(

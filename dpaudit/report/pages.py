@@ -13,7 +13,7 @@ from dpaudit.errors import InputError
 from dpaudit.files import printable
 from dpaudit.report import views
 from dpaudit.report.blocks import Block, Bullets, Heading, Plot, Table, Text, on_page
-from dpaudit.report.views.common import handling_notes, privacy_blocks, report_privacy_blocks
+from dpaudit.report.views.common import handling_notes, privacy_blocks, privacy_title, report_privacy_blocks
 from dpaudit.results import Result
 from dpaudit.stats import rounded_up
 from dpaudit.version import __version__
@@ -99,15 +99,16 @@ def report_date() -> str:
 def _judged(result: Result) -> str:
     """What the page is about, in a line."""
     setup, signature = result.setup, f"Made by dpaudit {__version__} on {report_date()}."
-    if "test data" not in setup or result.command == "fnr":
+    names_rows = "test data" in setup and result.command != "fnr"  # A noisy report names only its model.
+    if not (names_rows or (result.report_privacy and "model" in setup)):
         return signature
     epsilon = result.privacy.epsilon
     privacy = "" if epsilon is None else f" at ε = {rounded_up(epsilon)}"
     release = f" Its release has the SHA-256 {setup['release SHA-256']}." if "release SHA-256" in setup else ""
-    return (
-        f"Model: {setup['model']}{privacy}, which predicts {setup.get('label', 'the next token')}.{release} "
-        f"Judged on {setup['test rows']} test rows of {setup['test data']}. {signature}"
-    )
+    rows = f" Judged on {setup['test rows']} test rows of {setup['test data']}." if names_rows else ""
+    label = setup.get("label", "the next token" if names_rows else None)
+    predicts = f", which predicts {label}" if label else ""
+    return f"Model: {setup['model']}{privacy}{predicts}.{release}{rows} {signature}"
 
 
 def _parts(text: str) -> list[tuple[str, bool]]:
@@ -119,11 +120,12 @@ def _parts(text: str) -> list[tuple[str, bool]]:
 def page_blocks(result: Result) -> list[Block]:
     """A page is read from the top, so the verdict and findings come first."""
     body = on_page(views.body(result))
-    lead = 2 if result.command == "audit" else 0  # The findings and their heading.
+    lead = 2 if views.leads_with_findings(result) else 0
     blocks: list[Block] = [Text(_judged(result), "quiet"), *(Text(note, "notice") for note in handling_notes(result))]
     blocks += [*views.verdict(result), *body[:lead], *views.rules(result)]
     if not views.stands_alone(result):
-        blocks += [*privacy_blocks(result.privacy), Text(_GUIDE, "quiet"), *report_privacy_blocks(result)]
+        blocks += privacy_blocks(result.privacy, privacy_title(result))
+        blocks += [Text(_GUIDE, "quiet"), *report_privacy_blocks(result)]
     if result.warnings:
         blocks += [Heading("Warnings"), Bullets(result.warnings)]
     setup = [[key, value] for key, value in result.setup.items()]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dpaudit.audits.disparity import Disparity
 from dpaudit.audits.figures import Figures
+from dpaudit.errors import counted
 from dpaudit.evaluation.slices import Keyed, Slice, large_enough, worst_slice
 from dpaudit.record import Interval
 from dpaudit.stats import clearly_above, clearly_below, rounded_up
@@ -111,7 +112,7 @@ def _auc_cost(disparity: Disparity) -> str | None:
         return None
     text = f"Privacy costs {unit.points(overall.auc_cost)} of AUC ({unit.span(overall.auc_cost_ci)})"
     if payer and payer.auc_cost > overall.auc_cost:
-        text += f", and {payer.title} {unit.bare(payer.auc_cost)} ({unit.span(payer.auc_cost_ci)})"
+        text += f", and {unit.bare(payer.auc_cost)} ({unit.span(payer.auc_cost_ci)}) for {payer.title}"
     return f"{text}."
 
 
@@ -200,7 +201,7 @@ def who_is_hurt(disparity: Disparity) -> str:
         if disparity.by_class or disparity.by_group
         else "Privacy has no clear cost"
     )
-    return f"{text} {lead} {'over' if runs > 1 else 'in'} {runs} training run(s).{doubt}"
+    return f"{text} {lead} {'over' if runs > 1 else 'in'} {counted(runs, 'training run')}.{doubt}"
 
 
 def share_of_gain(each: Slice) -> float | None:

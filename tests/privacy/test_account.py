@@ -181,7 +181,7 @@ def test_train_until_the_cap(cli, people):
     stored = cli.json("card m.pt --policy policy.yaml", code=3)["privacy"]["account"]
     assert (stored["runs"], stored["is_current"]) == (1, False)
     assert cli.json("card m.pt --policy policy.yaml --account a.json", code=1)["privacy"]["account"]["runs"] == 3
-    assert "3 run(s) total" in cli.run("card m.pt --account a.json").out
+    assert "after 3 runs" in cli.run("card m.pt --account a.json").out
     Path("policy.yaml").write_text("max_total_epsilon: 1.8")
     cli.json("card m.pt --policy policy.yaml --account a.json")
     assert "no account" in cli.error(f"train {QUICK} --policy policy.yaml --account lost.json")

@@ -4,7 +4,14 @@ from importlib import import_module
 from typing import NamedTuple
 
 from dpaudit.report.blocks import Block, Text
-from dpaudit.report.views.common import VERDICTS, gate_blocks, handling_notes, privacy_blocks, report_privacy_blocks
+from dpaudit.report.views.common import (
+    VERDICTS,
+    gate_blocks,
+    handling_notes,
+    privacy_blocks,
+    privacy_title,
+    report_privacy_blocks,
+)
 from dpaudit.results import Result
 
 _SCRIPT_VERDICTS = {
@@ -54,6 +61,11 @@ def body(result: Result) -> list[Block]:
     return getattr(module, f"{result.command.replace('-', '_')}_blocks")(result)
 
 
+def leads_with_findings(result: Result) -> bool:
+    """Whether its body opens with a heading and the answer, which a page puts before the rules and the privacy."""
+    return result.command == "audit" or getattr(result, "choice", None) is not None
+
+
 def stands_alone(result: Result) -> bool:
     """Whether its view gives its own account of the privacy."""
     return _VIEWS[result.command].stands_alone
@@ -74,5 +86,5 @@ def terminal_blocks(result: Result) -> list[Block]:
     hidden, own = [Text(note, "quiet") for note in handling_notes(result)[1:]], report_privacy_blocks(result)
     if result.command == "audit":
         return [*import_module(f"{__name__}.summary").audit_summary(result), *hidden, *own, *verdict(result)]
-    privacy = [] if stands_alone(result) else privacy_blocks(result.privacy)
+    privacy = [] if stands_alone(result) else privacy_blocks(result.privacy, privacy_title(result))
     return [*body(result), *hidden, *privacy, *own, *rules(result), *verdict(result)]

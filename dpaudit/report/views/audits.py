@@ -12,6 +12,7 @@ from dpaudit.audits.exposure import ExposureResult
 from dpaudit.audits.fnr import Advice, Fnr, Signal
 from dpaudit.audits.membership import Membership
 from dpaudit.audits.secret_canaries import Memorisation
+from dpaudit.errors import counted
 from dpaudit.evaluation.roc import RATES, Separation
 from dpaudit.privacy.account import Charge
 from dpaudit.report import drawing
@@ -77,7 +78,8 @@ def membership_blocks(result: Membership, conclude: bool = True) -> list[Block]:
     found: list[Block] = [
         Heading("Membership inference"),
         Text(
-            f"{best.members:,} members against as many non-members, with {result.references} reference model(s). "
+            f"{best.members:,} members against as many non-members, "
+            f"with {counted(result.references, 'reference model')}. "
             "An AUC of 0.5 is guessing. At 1% is the share of members found when 1% of non-members are accused; "
             "a dash means too few rows."
         ),

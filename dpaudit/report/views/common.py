@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dpaudit.errors import listing
+from dpaudit.errors import counted, listing
 from dpaudit.evaluation.slices import Breakdown, Keyed, Slice, worst_first
 from dpaudit.privacy.statement import Privacy, StagePrivacy, Total
 from dpaudit.report.blocks import (
@@ -50,16 +50,22 @@ def total_blocks(total: Total | None) -> list[Block]:
         return []
     figure = f"ε = {rounded_up(total.epsilon)} at δ = {rounded_up(total.delta)}"
     cap = "" if total.cap is None else f", of a cap of {total.cap:g}"
-    text = f"The account's {total.runs:,} run(s) total {figure}{cap}."
+    runs = counted(total.runs, "run")
+    text = f"The account's total is {figure}{cap}, after {runs}."
     if not total.is_current:
-        text = f"When it was trained, its account's {total.runs:,} run(s) totalled {figure}{cap}."
+        text = f"When it was trained, its account's total was {figure}{cap}, after {runs}."
         text += " --account gives today's total."
     return [Text(text, "strong"), Bullets([each.text for each in total.notices], "quiet")]
 
 
-def privacy_blocks(privacy: Privacy) -> list[Block]:
+def privacy_title(result: Result) -> str:
+    """A noisy report has two guarantees, which must not be taken for each other."""
+    return "The model's privacy" if result.report_privacy else "Privacy"
+
+
+def privacy_blocks(privacy: Privacy, title: str = "Privacy") -> list[Block]:
     """The guarantee, with its settings and caveats, and then the total of any account."""
-    lead: list[Block] = [Heading("Privacy"), Text(guarantee(privacy), "strong")]
+    lead: list[Block] = [Heading(title), Text(guarantee(privacy), "strong")]
     if privacy.accountant == "gdp":  # The result is the total itself.
         return [lead[0], *total_blocks(privacy.account)]
     if privacy.epsilon is None:

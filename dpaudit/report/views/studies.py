@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from dpaudit.errors import counted
 from dpaudit.evaluation.slices import Slice, worst_first
 from dpaudit.report import drawing
 from dpaudit.report.blocks import (
@@ -205,7 +206,7 @@ def remedy_blocks(result: Repair, conclude: bool = True) -> list[Block]:
             found += _slice_blocks(header, before, after)
     found.append(
         Text(
-            f"All {result.private_runs} private run(s) on these rows together cost ε = "
+            f"The {counted(result.private_runs, 'private run')} on these rows cost in all ε = "
             f"{rounded_up(result.composed_epsilon)} at δ = {result.composed_delta:.3g}. That leaves out the "
             "figures on this page, which no ε covers."
         )

@@ -5,7 +5,7 @@ from dpaudit.evaluation.slices import Slice, large_enough
 from dpaudit.notices.english import USUAL_CAVEATS
 from dpaudit.privacy.statement import Privacy
 from dpaudit.report.blocks import Block, Bullets, Heading, Table, Text
-from dpaudit.report.views.common import gate_blocks, guarantee, total_blocks
+from dpaudit.report.views.common import gate_blocks, guarantee, privacy_title, total_blocks
 from dpaudit.stats import clearly_above
 from dpaudit.studies.audit import AuditResult
 from dpaudit.tasks import METRICS
@@ -18,7 +18,7 @@ _SECTIONS = ("train", "disparity", "explain", "remedy", "fnr", "attack", "member
 def audit_summary(result: AuditResult) -> list[Block]:
     """The findings, the slices that matter, the privacy, where the rest is, and the rules that were not met."""
     found: list[Block] = [Heading("Findings"), Bullets(result.findings, "strong"), _slices_table(result.disparity)]
-    found += _privacy(result.privacy)
+    found += [Heading(privacy_title(result)), *_privacy(result.privacy)]
     if digest := result.setup.get("release SHA-256"):
         found.append(Text(f"Release {digest}", "quiet"))
     if training := result.train:
@@ -68,7 +68,7 @@ def _privacy(privacy: Privacy) -> list[Block]:
     """Without the caveats that every private model has, which the page and the card list."""
     usual = {each.text for each in privacy.notices if each.code in USUAL_CAVEATS}
     caveats = [text for text in privacy.caveats if text not in usual]
-    own: list[Block] = [Heading("Privacy"), Text(guarantee(privacy), "strong"), Bullets(caveats, "quiet")]
+    own: list[Block] = [Text(guarantee(privacy), "strong"), Bullets(caveats, "quiet")]
     return own + total_blocks(privacy.account)
 
 

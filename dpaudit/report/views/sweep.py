@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from dpaudit.config.options import parse_number
+from dpaudit.errors import counted
 from dpaudit.report import drawing
 from dpaudit.report.blocks import Block, Bullets, Heading, PageOnly, Plot, Table, Text, number
 from dpaudit.report.views.choice import choice_blocks, mean_cell
@@ -52,9 +53,9 @@ def sweep_blocks(result: SweepResult) -> list[Block]:
     found: list[Block] = [
         Heading("Sweep"),
         Text(
-            f"{'Percentages, as means' if metric.unit.is_share else 'Means'} over {result.seeds} seed(s) "
+            f"{'Percentages, as means' if metric.unit.is_share else 'Means'} over {counted(result.seeds, 'seed')} "
             "± their 95% intervals. ε is per run. "
-            f"{result.computed} run(s) were computed and {result.reused} reused."
+            f"Runs: {result.computed:,} computed, {result.reused:,} reused."
         ),
         Table([", ".join(keys), "ε", *(_COLUMNS[name] for name in shown)], rows, whole=True),
         *_plots(points, shown, names, metric.unit),

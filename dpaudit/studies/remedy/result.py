@@ -102,6 +102,10 @@ def conclusion(repair: Repair) -> str:
         change = f"the cost gap from {unit.bare(before.cost_gap or 0)} to {unit.points(after.cost_gap)}"
     elif before.robust and after.robust:
         change = f"robust {metric.noun} from {level(before.robust.quality)} to {level(after.robust.quality)}"
+    elif before.worst.key() == after.worst.key():
+        change = (
+            f"the worst slice ({before.worst.title}) from {level(before.worst.quality)} to {level(after.worst.quality)}"
+        )
     else:
         change = (
             f"the worst slice from {level(before.worst.quality)} ({before.worst.title}) "

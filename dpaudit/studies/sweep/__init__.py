@@ -78,8 +78,8 @@ def gate_of(points: list[Point], has_failures: bool) -> list[Check]:
 
 
 def privacy_of(privacies: list[Privacy]) -> Privacy:
-    """A sweep has no ε of its own, but bears every caveat of its runs."""
+    """A sweep has no ε of its own, but bears its runs' caveats, except that which speaks of "this one run"."""
     units = " or ".join(sorted({privacy.unit for privacy in privacies if privacy.epsilon is not None})) or "record"
     reason = f"each run has its own, for each {units}; comparing runs on private data spends more than any one of them"
-    caveats = [each for privacy in privacies for each in privacy.notices]
+    caveats = [each for privacy in privacies for each in privacy.notices if each.code != "one-run"]
     return Privacy.unknown(reason).replace(unit=units).with_caveats(*caveats)
