@@ -58,10 +58,22 @@ def amounts(rng, groups, errors, times=1.3):
     return Examples([], observed, groups, predicted, task=TASKS["regression"])
 
 
+def log_normal(rng, rows):
+    return rng.lognormal(0, 1, rows) - np.exp(0.5)
+
+
 normal = partial(amounts, errors=lambda rng, rows: rng.normal(0, 1, rows))
 laplace = partial(amounts, errors=lambda rng, rows: rng.laplace(0, 1, rows))
-skewed = partial(amounts, errors=lambda rng, rows: rng.lognormal(0, 1, rows) - np.exp(0.5))
+skewed = partial(amounts, errors=log_normal)
 claims = partial(amounts, errors=lambda rng, rows: (rng.random(rows) < 0.05) * rng.exponential(20, rows) - 1)
+
+
+def skewed_in_first(rng, groups):
+    """The other slices' errors are normal."""
+    first = groups["a"].codes == 0
+    return amounts(rng, groups, lambda rng, rows: np.where(first, log_normal(rng, rows), rng.normal(0, 1, rows)))
+
+
 ONE, EVEN = (300, 2700), (300, 300)
 # The model, the sizes of the first column's slices, and the second column's number of slices.
 CASES = {
@@ -76,12 +88,15 @@ CASES = {
     "normal, one column": (normal, ONE, 0),
     "normal, two columns": (normal, ONE, 2),
     "normal, all slices of 300": (normal, EVEN, 0),
+    "normal, all slices of 150": (normal, (150, 150), 0),
     "normal, 5 times the errors": (partial(normal, times=5), ONE, 0),
     "normal, 40 rows": (normal, (40, 2960), 0),
     "laplace, one column": (laplace, ONE, 0),
     "log-normal, one column": (skewed, ONE, 0),
     "log-normal, all slices of 300": (skewed, EVEN, 0),
+    "log-normal, first slice only": (skewed_in_first, ONE, 0),
     "claims, 5% of rows": (claims, ONE, 0),
+    "claims, all slices of 300": (claims, EVEN, 0),
 }
 
 

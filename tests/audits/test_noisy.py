@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,13 @@ from sklearn.linear_model import LogisticRegression
 
 import dpaudit
 from dpaudit.audits import predictions
+from dpaudit.audits.noisy import noisy_disparity, report_survey
 from dpaudit.audits.noisy.sums import ROWS, Term, noisy_sums, share
+from dpaudit.config.run import DecisionOptions
+from dpaudit.evaluation.examples import Examples
 from dpaudit.privacy.account import read_account
 from dpaudit.privacy.ledger import Budget, Ledger
+from dpaudit.tasks import TASKS
 from tests.helpers import pld_epsilon
 
 SCORED = "disparity --predictions t.csv --label y --score p --group sex"
@@ -87,6 +92,30 @@ def test_a_slice_of_300_rows_is_at_most_a_quarter_wider(table, group):
     exact = dpaudit.disparity(**options).by_group[0]
     noisy = [dpaudit.disparity(**options, report_epsilon=1, seed=seed).by_group[0] for seed in range(4)]
     assert exact.n == 300 and 1 < np.mean([width(each.ci) for each in noisy]) / width(exact.ci) <= 1.25
+
+
+@pytest.mark.parametrize(
+    ("draw", "rmse", "rows"),
+    [
+        (lambda rng, rows: rng.lognormal(0, 1, rows) - np.exp(0.5), (np.e**2 - np.e) ** 0.5, 600),
+        (lambda rng, rows: (rng.random(rows) < 0.05) * rng.exponential(20, rows) - 1, 39**0.5, 3000),
+    ],
+)
+def test_a_heavy_tail_widens_the_intervals_of_amounts(draw, rmse, rows):
+    rng, covered = np.random.default_rng(0), []
+    for seed in range(40):
+        examples = Examples([], draw(rng, rows), {}, np.zeros(rows), task=TASKS["regression"])
+        with suppress(dpaudit.InputError):
+            found = noisy_disparity(examples, report_survey(1, 1e-5, seed), DecisionOptions()).overall
+            covered.append([low <= true <= high for true, (low, high) in ((rmse, found.rmse_ci), (0, found.bias_ci))])
+    assert len(covered) >= 28 and np.mean(covered, 0).min() >= 0.9
+
+
+def test_a_few_far_errors_leave_no_figure(cli, table):
+    table.loc[::75, "amount"] += np.geomspace(100, 100_000, 40)
+    table.to_csv("t.csv", index=False)
+    command = "disparity --predictions t.csv --task regression --label amount --prediction mean --group sex"
+    assert "far beyond the rest" in cli.error(f"{command} --report-epsilon 1 --seed 0")
 
 
 def test_rules_that_it_cannot_judge_never_pass(cli, table):

@@ -39,6 +39,7 @@ from dpaudit.tasks.decisions import HALVINGS, RARE, noisy_threshold, positive_in
 
 _NAMES_DELTA = 0.1  # The part of δ for the chance of naming what only one person has.
 _LABELS_SHARE = 0.6  # For multi-label, of what is left for the tables.
+_UNBOUNDED = "some errors seem to lie far beyond the rest, and are too few to be measured"
 _Z = -float(special.ndtri(stats.TAIL))
 
 
@@ -148,7 +149,10 @@ def _disparity(answers: Classes | Amounts, task: Task) -> Disparity:
 
     (overall,) = sliced(Partition.whole(0))
     if overall.quality is None:
-        raise InputError("The noise would hide even the overall figure. Raise --report-epsilon, or add test rows.")
+        why = f", since {_UNBOUNDED}" if _UNBOUNDED in (overall.reason or "") else ""
+        raise InputError(
+            f"The noise would hide even the overall figure{why}. Raise --report-epsilon, or add test rows."
+        )
     found = Disparity(
         overall=overall,
         by_class=sliced(partitions.classes) if classes else [],
@@ -176,8 +180,10 @@ def _slices(answers: Classes | Amounts, keys: Sequence[Key], task: Task) -> list
         columns[name], intervals = found.listed()
         if name != "base_rate":
             columns[fields_of(METRICS[name])[1] if name in METRICS else f"{name}_ci"] = intervals
+    lacking = [TOO_FEW] * len(keys)
     if isinstance(answers, Amounts):
         columns["cap"] = answers.caps(keys).tolist()
+        lacking = [_UNBOUNDED if each else TOO_FEW for each in answers.are_unbounded(keys)]
     # A figure that an exact report has here is null, and not absent, so that readers of the JSON need no change.
     has_scores = isinstance(answers, Classes) and answers.has_scores
     unmeasured = [
@@ -189,7 +195,7 @@ def _slices(answers: Classes | Amounts, keys: Sequence[Key], task: Task) -> list
     slices = []
     for index, key in enumerate(keys):
         fields = dict(key) | dict.fromkeys(unmeasured) | {name: values[index] for name, values in columns.items()}
-        reasons = [TOO_FEW] * any(fields[name] is None for name in figures)
+        reasons = [lacking[index]] * any(fields[name] is None for name in figures)
         reasons += ["--report-epsilon does not measure every figure here"] * bool(unmeasured)
         if task.has_probabilities:
             fields |= {"loss": None} | _evidence(fields["ci"])

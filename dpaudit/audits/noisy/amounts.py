@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from dpaudit import stats
-from dpaudit.audits.noisy.capping import capped_sums, caps_of, mean_error, mean_size
+from dpaudit.audits.noisy.capping import ANSWERS, capped_sums, caps_of, is_unbounded, mean_error, mean_size, passing
 from dpaudit.audits.noisy.sums import Sums, Term, estimates, mapped, noisy_sums, quotient
 from dpaudit.audits.noisy.tables import Axis, Key, Tables, Titles, cells_of, shares_of, table_needs
 from dpaudit.audits.noisy.tail import Capped, Tail, ask_middle, ask_tail
@@ -27,8 +27,6 @@ _SCALES_PART = 0.06  # Of a table's share, for how large each slice's errors are
 _SCALE_REACH = 2.5  # In doublings.
 _BEARABLE_NEED = 0.4  # Small cells have low caps, which their sum would keep.
 _SHIFTS = np.linspace(-8, 8, 161)
-_CAPPED = 1.3  # The rows that pass a cap, in deviations of the noise.
-_MOST_CAPPED = 0.1  # Of a slice's rows, however small it is.
 _MOST_VARIANCE_SHARE = 0.02  # Of μ², for each of the three steps to the variance that R² needs.
 _LARGEST_LOSS = 300.0  # Its perplexity must still be a number.
 
@@ -57,6 +55,10 @@ class Amounts:
         """How far each slice's errors count in full."""
         return caps_of(self.tables.of(keys))
 
+    def are_unbounded(self, keys: Sequence[Key]) -> np.ndarray:
+        """Whether far errors of an unknown size leave each slice without figures."""
+        return is_unbounded(self.tables.of(keys))
+
     def figures(self, keys: Sequence[Key]) -> dict[str, Estimates]:
         """Each figure that can be given in these slices, by its name in a result."""
         sums = self.tables.of(keys)
@@ -81,7 +83,7 @@ def ask_amounts(examples: Examples, axes: Mapping[Any, Axis], rows: int, ledger:
         budget -= 3 * step
     needs = table_needs(axes, rows, _BEARABLE_NEED)
     # Large slices can spare more, and then more of the tail is seen.
-    for_tail = ledger.share_for(rows / 30, 1, least=min(0.25, 0.035 / min(1, sum(needs.values()))), most=0.25)
+    for_tail = ledger.share_for(rows / 90, 1, least=min(0.25, 0.035 / min(1, sum(needs.values()))), most=0.25)
     for_middle = ledger.share_for(rows / 20, 1, least=0.005, most=0.15) if axes else 0.0
     shares = shares_of(needs, budget - for_tail - for_middle)
     cells = {titles: cells_of(axes, titles, len(errors)) for titles in shares}
@@ -106,9 +108,9 @@ def ask_amounts(examples: Examples, axes: Mapping[Any, Axis], rows: int, ledger:
 
     def measure_errors(query: Query, titles: Titles) -> Sums:
         caps = _caps(tail, sizes[titles], query) * scales[titles]
-        return capped_sums(errors, examples.task.has_label, cells[titles][0], caps, sizes[titles], query)
+        return capped_sums(errors, examples.task.has_label, cells[titles][0], caps, sizes[titles], tail.is_light, query)
 
-    return Amounts(Tables.ask(axes, shares, ledger, "errors", measure_errors), _shapes(tail), variance)
+    return Amounts(Tables.ask(axes, shares, ledger, "errors", measure_errors, ANSWERS), _shapes(tail), variance)
 
 
 def _shapes(tail: Tail) -> dict[int, Capped]:
@@ -116,7 +118,7 @@ def _shapes(tail: Tail) -> dict[int, Capped]:
 
 
 def _caps(tail: Tail, sizes: np.ndarray, query: Query) -> np.ndarray:
-    return tail.passed_by(np.minimum(max(_CAPPED * query.deviation, 0.1) / sizes, _MOST_CAPPED))
+    return tail.passed_by(passing(sizes, query))
 
 
 def _rough_sizes(axes: Mapping[Any, Axis], titles: Titles, rows: int) -> np.ndarray:
@@ -157,8 +159,8 @@ def _ask_variance(amounts: np.ndarray, rows: int, ledger: Ledger, step: float) -
         tail = ask_tail(abs(errors), rows, ledger.query("report: spread of the amounts", step))
     except InputError:
         return None
-    query, size = ledger.query("report: variance of the amounts", step), np.array([float(rows)])
-    sums = capped_sums(errors, True, np.zeros(len(errors), int), _caps(tail, size, query), size, query)
+    query, size = ledger.query("report: variance of the amounts", step, times=ANSWERS), np.array([float(rows)])
+    sums = capped_sums(errors, True, np.zeros(len(errors), int), _caps(tail, size, query), size, tail.is_light, query)
     square, bias = mean_size(sums, "square", _shapes(tail)), mean_error(sums, _shapes(tail))
 
     def limits(tail: float) -> stats.Limits:

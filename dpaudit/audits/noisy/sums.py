@@ -75,6 +75,12 @@ class Sums:
         totals = np.einsum("sij,sj->si", matrix, self.totals)
         return Sums(tuple(forms), totals, matrix @ self.covariance @ matrix.transpose(0, 2, 1))
 
+    def with_repeat(self, other: "Sums") -> "Sums":
+        """The least noisy blend with an independent answer for the same sums."""
+        gain = np.linalg.solve(self.covariance + other.covariance, self.covariance).transpose(0, 2, 1)
+        totals = self.totals + np.einsum("sij,sj->si", gain, other.totals - self.totals)
+        return Sums(self.names, totals, gain @ other.covariance)
+
     def merged(self, into: np.ndarray) -> "Sums":
         """With slice i added to the larger slice `into[i]`."""
         size = into.max() + 1

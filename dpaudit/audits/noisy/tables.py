@@ -151,12 +151,13 @@ class Tables:
         ledger: Ledger,
         subject: str,
         measure: Callable[[Query, Titles], Sums],
+        times: int = 1,
     ) -> "Tables":
-        """One query for each table. `subject` names them in the ledger."""
+        """One query for each table, which answers so many `times`. `subject` names them in the ledger."""
         sums = {}
         for titles, share in shares.items():
             by = " × ".join("class" if title is CLASS else title for title in titles)
-            sums[titles] = measure(ledger.query(f"report: {subject}{by and f' by {by}'}", share), titles)
+            sums[titles] = measure(ledger.query(f"report: {subject}{by and f' by {by}'}", share, times=times), titles)
         return cls({title: axis.column.names for title, axis in axes.items()}, sums)
 
     def covers(self, key: Key) -> bool:

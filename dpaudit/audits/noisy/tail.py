@@ -16,6 +16,9 @@ _EXPONENTS = np.arange(-60, 90)  # Each bin reaches twice as far as the one befo
 _NEAR = 14  # So many bins above the fullest, less evidence will do.
 _SLOPES = (0.6, 2.0)  # Of ln size against ln(-ln share beyond it): from a normal tail's to a log-normal one's.
 _USUAL_SLOPE = 0.75
+# Of a light tail: the slope, and the size that 2% of the rows pass over the one that 15% do. Laplace's are 1 and 2.1.
+_LIGHT_SLOPE, _LIGHT_RATIO = 1.05, 2.3
+_LEAST_ROWS = 65  # In deviations of the noise. With fewer, a light tail cannot be told from a heavy one.
 CENTRES = {1: 0.4, 2: 0.25}  # By the power of size / cap. Near the usual mean, they shorten the way to the cap.
 # The shares of the rows beyond each size of the made-up sample.
 _BEYOND = np.concatenate([np.linspace(1, 0.05, 96), np.geomspace(0.05, 1e-7, 130)[1:]])
@@ -48,6 +51,7 @@ class Tail:
 
     sizes: np.ndarray
     heavier: np.ndarray  # The same, with more beyond where the rows could be seen.
+    is_light: bool  # Whether it was seen to be no heavier than Laplace's.
 
     def passed_by(self, share: np.ndarray) -> np.ndarray:
         """The size that this share of the rows pass."""
@@ -93,9 +97,14 @@ def ask_tail(sizes: np.ndarray, rows: int, query: Query) -> Tail:
     is_seen &= np.arange(top) < is_seen.argmax() + _NEAR  # Further down, the sum of the noise has drifted too far.
     is_seen[1:] &= np.diff(beyond) > 0
     logs = np.log(2.0) * _EXPONENTS[:top][::-1]
+    is_clear = rows > _LEAST_ROWS * query.deviation
     if not is_seen.any():  # Nearly all the rows are in a bin or two.
-        return _through(np.array([0.3]), np.log(2.0) * _EXPONENTS[top : top + 1] - np.log(1.5), np.array([1.0]))
-    return _through(shares[is_seen][::-1], logs[is_seen][::-1], (noise / np.maximum(beyond, 1))[is_seen][::-1])
+        return _through(
+            np.array([0.3]), np.log(2.0) * _EXPONENTS[top : top + 1] - np.log(1.5), np.array([1.0]), is_clear
+        )
+    return _through(
+        shares[is_seen][::-1], logs[is_seen][::-1], (noise / np.maximum(beyond, 1))[is_seen][::-1], is_clear
+    )
 
 
 def _top_bin(counts: np.ndarray, deviation: float) -> int:
@@ -113,7 +122,7 @@ def _top_bin(counts: np.ndarray, deviation: float) -> int:
     return top
 
 
-def _through(shares: np.ndarray, logs: np.ndarray, errors: np.ndarray) -> Tail:
+def _through(shares: np.ndarray, logs: np.ndarray, errors: np.ndarray, is_clear: bool) -> Tail:
     """The tail in which these falling shares pass these rising ln sizes. `errors` are those of ln share."""
     depths, places = np.log(-np.log(shares)), np.log(-np.log(_PLACES))
     slope = _USUAL_SLOPE
@@ -126,5 +135,8 @@ def _through(shares: np.ndarray, logs: np.ndarray, errors: np.ndarray) -> Tail:
     found += np.minimum(places - depths[0], 0)
     unseen = np.maximum(places - depths[-1], 0)
     slope += 0.25 * (slope - 1)  # Further out, a light tail grows lighter and a heavy one heavier.
-    steeper = slope + max(0.0, slope - _SLOPES[0])
-    return Tail(np.exp(found + slope * unseen), np.exp(found + steeper * unseen))
+    sizes = np.exp(found + slope * unseen)
+    far, near = np.interp(np.log(-np.log([0.02, 0.15])), places, sizes)
+    is_light = bool(is_clear and slope < _LIGHT_SLOPE and far < _LIGHT_RATIO * near)
+    steeper = max(slope + max(0.0, slope - _SLOPES[0]), 0 if is_light else _SLOPES[1])
+    return Tail(sizes, np.exp(found + steeper * unseen), is_light)
