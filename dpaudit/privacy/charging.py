@@ -22,8 +22,17 @@ from pydantic import Field
 from dpaudit import notices
 from dpaudit.errors import InputError
 from dpaudit.privacy.account import TAIL_SHARE, Account, CapError, Charge, editing, open_unless_mistyped, read_account
-from dpaudit.privacy.accounting import gaussian_epsilon, gaussian_mu
-from dpaudit.privacy.ledger import CHARGED_NAMES, Entries, Entry, extra_delta, is_poisson, training_steps, watching
+from dpaudit.privacy.accounting import History, gaussian_epsilon, gaussian_mu
+from dpaudit.privacy.ledger import (
+    CHARGED_NAMES,
+    Entries,
+    Entry,
+    extra_delta,
+    is_poisson,
+    ledger_of,
+    training_steps,
+    watching,
+)
 from dpaudit.privacy.statement import USUAL_DELTA, Total
 from dpaudit.record import Record
 from dpaudit.stats import rounded_up
@@ -43,13 +52,24 @@ class Price(NamedTuple):
     delta: float
     kind: Kind = "model"
     earlier: tuple[Entries, ...] = ()
+    steps: History = ()  # Steps that cost this ε, if the options settle their rate and number.
 
     def margin_in(self, account: Account) -> float:
-        """A report samples nothing. A run is likely to have tails like the last one's."""
+        """A report samples nothing. A run whose steps are not known is likely to have tails like the last one's."""
         if self.kind == "report":
             return _LEAST_MARGIN
+        if self.steps:
+            return _margin_like(Charge.of(ledger_of(self.steps), self.delta, account.delta, command=""))
         trained = [run for run in account.runs if training_steps(run.ledger) and run.kind != "report"]
         return _margin_like(trained[-1]) if trained else _MARGIN
+
+    def reservation_in(self, account: Account, command: str) -> Charge:
+        """What is held for the run until its real cost is known."""
+        mu = self.margin_in(account) * gaussian_mu(self.epsilon, self.delta)
+        square = mu**2 - _paid_for(self.earlier, account)
+        figures = {"mu": math.sqrt(max(0.0, square)), "own_delta": _OWN_DELTA_SHARE * self.delta}
+        described: dict[str, Any] = {"command": command, "kind": self.kind, "status": "reserved"}
+        return Charge(epsilon=self.epsilon, delta=self.delta, **figures, **described)
 
 
 class Spend(Record):
@@ -202,13 +222,7 @@ class Tab:
 
     def _estimates(self, account: Account, prices: Sequence[Price]) -> list[Charge]:
         """The reservations for these prices, if they fit."""
-        estimates = []
-        for price in prices:
-            mu = price.margin_in(account) * gaussian_mu(price.epsilon, price.delta)
-            square = mu**2 - _paid_for(price.earlier, account)
-            figures = {"mu": math.sqrt(max(0.0, square)), "own_delta": _OWN_DELTA_SHARE * price.delta}
-            described: dict[str, Any] = {"command": self.command, "kind": price.kind, "status": "reserved"}
-            estimates.append(Charge(epsilon=price.epsilon, delta=price.delta, **figures, **described))
+        estimates = [price.reservation_in(account, self.command) for price in prices]
         if estimates and not account.has_room_for(estimates):
             raise self._refusal(account, estimates, largest_epsilon(account, prices[0], len(prices)))
         return estimates
@@ -216,6 +230,9 @@ class Tab:
     def _require_fit(self, account: Account, cost: Charge, spend: Spend) -> None:
         if account.has_room_for([cost]):
             return
+        if self._reservation.waiting and not self._reservation.asked:
+            # A worker asked a study's queries, and this refusal tells of their answers.
+            self._reservation.asked += [entry for entry in spend.ledger if entry.is_preprocessing]
         # What it has asked so far is charged, and a smaller run of this recipe would have as heavy a tail.
         asked = sum(each.steps / each.noise_multiplier**2 for each in self._reservation.asked if each.sample_rate == 1)
         left = _left(account) - asked + _paid_for(spend.earlier, account)
@@ -233,6 +250,8 @@ class Tab:
             return CapError(f"{what} would take more δ than the account {self.path} has left. {advice}")
         each = " for each" if len(refused) > 1 else ""
         advice = f"The largest {flag} that fits is {fitting:g}{each}." if fitting else "Nothing is left."
+        if fitting and self.command == "sweep":  # Its --epsilon would only add to the values that it tries.
+            advice = f"As many fit at ε = {fitting:g}. List fewer or smaller values under `grid`, or lower --seeds."
         return CapError(
             f"{what} would take the account {self.path} from ε = {rounded_up(now.epsilon)} to "
             f"{rounded_up(then.epsilon)}, past its cap of {account.cap:g}. {advice}"

@@ -4,29 +4,41 @@ from dpaudit import notices
 from dpaudit.config.run import RunConfig
 from dpaudit.engine.mechanism import DEFAULT_EPSILON, DPSGD, steps_for
 from dpaudit.errors import InputError
-from dpaudit.privacy.accounting import spent
+from dpaudit.privacy.accounting import calibrate, spent
 from dpaudit.privacy.charging import HIDDEN_STATE, Kind, Price
-from dpaudit.privacy.ledger import Budget, count_epsilon, spent_by
+from dpaudit.privacy.ledger import Budget, count_epsilon, history_of, spent_by
 from dpaudit.privacy.statement import Privacy, default_delta
 from dpaudit.training.checkpoint import open_header
 
 
 def prices_of(config: RunConfig, kind: Kind = "model") -> list[Price]:
     """That of one run, or none if it has no privacy. A δ that follows a noisy count can only be smaller."""
-    privacy, training = config.privacy, config.training
+    privacy = config.privacy
     if not config.is_private:
         return []
     if privacy.hidden_state:
         raise InputError(HIDDEN_STATE)
-    delta = privacy.delta or default_delta(privacy.records or 1)
-    if privacy.sigma is None:
-        earlier = privacy_of_file(config.model.init) if config.model.init and not privacy.other_people else None
-        return [Price(privacy.epsilon or DEFAULT_EPSILON, delta, kind, earlier.own_ledgers() if earlier else ())]
-    if not (privacy.records and training.batch_size and (training.steps or training.epochs)):
-        return [Price(count_epsilon(Budget(DEFAULT_EPSILON, delta)), delta, kind)]  # The rest follows from the count.
-    batch_size = min(training.batch_size, privacy.records)
-    steps = steps_for(training.steps, training.epochs, 1, privacy.records, batch_size)
-    return [Price(spent(((privacy.sigma, batch_size / privacy.records, steps),), delta).epsilon, delta, kind)]
+    delta, schedule = privacy.delta or default_delta(privacy.records or 1), _schedule(config)
+    if privacy.sigma is not None:
+        if schedule is None:  # The rest follows from the count.
+            return [Price(count_epsilon(Budget(DEFAULT_EPSILON, delta)), delta, kind)]
+        steps = ((privacy.sigma, *schedule),)
+        return [Price(spent(steps, delta).epsilon, delta, kind, steps=steps)]
+    epsilon = privacy.epsilon or DEFAULT_EPSILON
+    if config.model.init and not privacy.other_people and (earlier := privacy_of_file(config.model.init)):
+        return [Price(epsilon, delta, kind, earlier.own_ledgers())]
+    if schedule is None:
+        return [Price(epsilon, delta, kind)]
+    return [Price(epsilon, delta, kind, steps=((calibrate(epsilon, *schedule, delta), *schedule),))]
+
+
+def _schedule(config: RunConfig) -> tuple[float, int] | None:
+    """The sample rate and the number of steps, if the options settle them."""
+    records, training = config.privacy.records, config.training
+    if not (records and training.batch_size and (training.steps or training.epochs)):
+        return None
+    batch_size = min(training.batch_size, records)
+    return batch_size / records, steps_for(training.steps, training.epochs, 1, records, batch_size)
 
 
 def prices_like(privacy: Privacy | None) -> list[Price]:
@@ -38,8 +50,10 @@ def prices_like(privacy: Privacy | None) -> list[Price]:
 
 def prices_of_steps(mechanism: DPSGD) -> list[Price]:
     """The same for a mechanism's steps alone, if they have noise."""
-    noise = mechanism.noise
-    return [Price(spent_by((mechanism.entry(),), noise.delta).epsilon, noise.delta, "study")] if noise else []
+    if mechanism.noise is None:
+        return []
+    ledger, delta = (mechanism.entry(),), mechanism.noise.delta
+    return [Price(spent_by(ledger, delta).epsilon, delta, "study", steps=history_of(ledger))]
 
 
 def privacy_of_file(path: str) -> Privacy | None:

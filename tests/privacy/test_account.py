@@ -15,7 +15,7 @@ import dpaudit
 from dpaudit.errors import InputError
 from dpaudit.privacy.account import Account, CapError, Charge, open_account, read_account
 from dpaudit.privacy.charging import Price, Spend, Tab, charge, charging, reserved
-from dpaudit.privacy.ledger import ledger_of
+from dpaudit.privacy.ledger import Entry, ledger_of
 from dpaudit.privacy.risk import dominating_mu
 from dpaudit.training.resume import Saver
 from tests.helpers import ROOT, pld_epsilon
@@ -213,6 +213,22 @@ def test_what_a_cap_cannot_hold_is_refused_and_slips_are_free(cli, people):
     # Its cost is known only from the noisy count, and that alone is charged.
     assert "past its cap" in cli.error(f"train {TABLE} --sigma 0.4")
     assert [(run.status, [entry.name for entry in run.ledger]) for run in runs()] == [("failed", ["number of rows"])]
+
+
+@pytest.mark.parametrize("noise", ["--sigma 0.7", "--epsilon 2.66"])
+def test_known_steps_with_a_heavy_tail_are_refused_before_a_row_is_read(cli, noise):
+    """Their ε is 2.66, and the usual margin would let them in."""
+    cap(3.1)
+    steps = "--records 10000 --batch-size 100 --steps 170"
+    assert "past its cap" in cli.error(f"train --data gone.csv {noise} {steps} --account a.json")
+
+
+def test_a_study_that_is_refused_late_pays_for_its_queries():
+    cap(1.2)
+    count = Entry(name="count", noise_multiplier=50, sample_rate=1, steps=1, is_preprocessing=True)
+    with pytest.raises(CapError), charging(Tab.at("a.json", "sweep")), reserved([Price(1, 1e-5, "study")]):
+        charge(Spend(ledger=(count, *GAUSSIAN, *GAUSSIAN), delta=1e-5, kind="study"))
+    assert [(run.status, run.mu) for run in runs()] == [("failed", pytest.approx(1 / 50))]
 
 
 def test_users_and_records_do_not_share_an_account(cli):
