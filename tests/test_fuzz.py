@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from dpaudit.config.settings import Settings, build_settings
 from dpaudit.data.builtin import parse_idx
 from dpaudit.errors import InputError
-from dpaudit.gate.policy import read_policy
+from dpaudit.gate.policy_file import read_policy
 from dpaudit.gate.rules import RULES
 from tests.helpers import FIXTURES, dataset_of
 

@@ -8,8 +8,10 @@ from dpaudit import notices
 from dpaudit.audits.figures import Figures
 from dpaudit.config.commands import GateOptions
 from dpaudit.files import write_atomically
+from dpaudit.gate.doubts import doubted
 from dpaudit.gate.hiding import hide_small_cells
-from dpaudit.gate.policy import TOTAL, Policy, doubted, read_policy
+from dpaudit.gate.policy import TOTAL, Policy
+from dpaudit.gate.policy_file import read_policy
 from dpaudit.notices import Notice
 from dpaudit.notices.english import EXACT_CAVEATS
 from dpaudit.privacy.statement import Privacy

@@ -15,9 +15,10 @@ from dpaudit.audits.figures import Figures
 from dpaudit.errors import InputError
 from dpaudit.evaluation.gaps import Gap
 from dpaudit.evaluation.slices import Keyed, Slice
-from dpaudit.gate.policy import SPANS_LIMIT, Policy, with_gaps_anew
+from dpaudit.gate.policy import SPANS_LIMIT, Policy
 from dpaudit.gate.rules import RULES
 from dpaudit.gate.small_cells import SmallCells, Withheld, key_of, sections, slices_of
+from dpaudit.gate.variants import with_gaps_anew
 from dpaudit.notices import Notice
 from dpaudit.record import Record
 from dpaudit.results import Check, Result

@@ -14,7 +14,7 @@ from dpaudit.audits.disparity import Baseline, DisparityResult, measure_disparit
 from dpaudit.audits.figures import Figures
 from dpaudit.data.names import Column
 from dpaudit.evaluation.examples import Examples
-from dpaudit.gate.policy import read_policy
+from dpaudit.gate.policy_file import read_policy
 from dpaudit.gate.rules import RULES
 from dpaudit.privacy.account import open_account
 from dpaudit.privacy.charging import Spend, Tab

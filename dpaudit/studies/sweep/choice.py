@@ -10,7 +10,8 @@ from dpaudit.audits.card import Odds, odds_of
 from dpaudit.config.settings import Settings
 from dpaudit.engine.mechanism import DEFAULT_EPSILON
 from dpaudit.errors import InputError
-from dpaudit.gate.policy import SPANS_LIMIT, Policy, doubted
+from dpaudit.gate.doubts import doubted
+from dpaudit.gate.policy import SPANS_LIMIT, Policy
 from dpaudit.gate.rules import RULES
 from dpaudit.record import Record
 from dpaudit.results import Check, Verdict

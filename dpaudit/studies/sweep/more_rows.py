@@ -16,7 +16,9 @@ from dpaudit.config.run import RunConfig
 from dpaudit.config.settings import Settings
 from dpaudit.data.dataset import Rows
 from dpaudit.evaluation.slices import Slice
-from dpaudit.gate.policy import Policy, doubted, enlarged, with_each_slice
+from dpaudit.gate.doubts import doubted
+from dpaudit.gate.policy import Policy
+from dpaudit.gate.variants import enlarged, with_each_slice
 from dpaudit.notices import Notice
 from dpaudit.privacy.accounting import gaussian_epsilon, gaussian_mu
 from dpaudit.privacy.charging import Price
