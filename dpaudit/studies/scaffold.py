@@ -20,10 +20,15 @@ from dpaudit.data.diagnostics import FEW_REPEATS, is_code, names_identifier, nam
 from dpaudit.data.loading import is_builtin, is_table, load_dataset, read_source
 from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_files import read_table
+from dpaudit.engine.mechanism import DEFAULT_EPSILON
 from dpaudit.errors import InputError, listing
 from dpaudit.files import printable, write_atomically
-from dpaudit.privacy.statement import Privacy
+from dpaudit.gate.policy_file import read_policy
+from dpaudit.privacy.account import Account
+from dpaudit.privacy.charging import Price, largest_epsilon, rounded_down
+from dpaudit.privacy.statement import USUAL_DELTA, Privacy
 from dpaudit.results import Result
+from dpaudit.studies.retraining import SPREAD_RUNS
 from dpaudit.tasks import CLASSIFICATION, TASKS
 from dpaudit.tasks.base import Task
 from dpaudit.tasks.classes import looks_like_amounts
@@ -46,6 +51,9 @@ class ScaffoldResult(Result):
     policy: str
     account: str
     cap: float | None
+    epsilon: float  # Of each run by the config.
+    audit_runs: int  # The private models that an audit by the config trains.
+    audit_total: float  # About where that audit would take the account's total.
     guesses: list[str]  # What the user should check.
     shows_private_data: ClassVar[bool] = False
 
@@ -61,12 +69,29 @@ def scaffold(settings: Settings) -> ScaffoldResult:
         raise InputError(f"{existing[0]} exists already. Move it, or name another folder with --out.")
     roles = _roles(spec)
     has_groups = bool(roles.groups if roles else read_source(spec.data, spec).main.groups)
-    cap = account_for(settings.replace(account=account), may_open=True).cap
-    write_atomically(config, _config(spec, roles, config, account).encode())
+    opened = account_for(settings.replace(account=account), may_open=True)
     write_atomically(policy, _policy(has_groups, roles, TASKS[roles.task if roles else spec.task]).encode())
-    privacy = Privacy.unknown("nothing was trained")
-    guesses = _guesses(spec, roles)
-    return ScaffoldResult(config=config, policy=policy, account=account, cap=cap, guesses=guesses, privacy=privacy)
+    runs = SPREAD_RUNS if read_policy(policy).needs_spread else 1
+    price = _affordable(opened, runs)
+    write_atomically(config, _config(spec, roles, config, account, price.epsilon).encode())
+    return ScaffoldResult(
+        config=config,
+        policy=policy,
+        account=account,
+        cap=opened.cap,
+        epsilon=price.epsilon,
+        audit_runs=runs,
+        audit_total=opened.total([price.reservation_in(opened, "audit")] * runs).epsilon,
+        guesses=_guesses(spec, roles),
+        privacy=Privacy.unknown("nothing was trained"),
+    )
+
+
+def _affordable(account: Account, runs: int) -> Price:
+    """The usual ε, or one at which the cap holds two audits of so many runs, since a first model is seldom the last."""
+    usual = Price(DEFAULT_EPSILON, USUAL_DELTA)
+    fitting = rounded_down(largest_epsilon(account, usual, 2 * runs), figures=2) if account.cap else 0
+    return usual._replace(epsilon=fitting) if 0 < fitting < usual.epsilon else usual
 
 
 @dataclass(frozen=True)
@@ -210,7 +235,7 @@ def _refusal(roles: _Roles, spec: DataConfig) -> str | None:
     return None
 
 
-def _config(spec: DataConfig, roles: _Roles | None, path: str, account: str) -> str:
+def _config(spec: DataConfig, roles: _Roles | None, path: str, account: str, epsilon: float) -> str:
     def located(name: str) -> str:
         return _quoted(name if is_builtin(name) or os.path.isabs(name) else os.path.relpath(name, Path(path).parent))
 
@@ -233,13 +258,13 @@ def _config(spec: DataConfig, roles: _Roles | None, path: str, account: str) -> 
         ]
     lines += [
         "",
-        "epsilon: 3  # Lower is more private.",
+        f"epsilon: {epsilon:g}  # Of each run. Lower is more private.",
         *["# balance: true  # Aim at equal accuracy across the classes."]
         * TASKS[roles.task if roles else spec.task].has_classes,
         "# seeds: 3  # Judge the recipe over several runs, which makes the verdict steadier.",
         "# min_cell: 10  # Hide slices with fewer rows from reports.",
         "policy: policy.yaml",
-        f"account: {located(account)}  # Every private run on these people adds to its total.",
+        f"account: {located(account)}  # Every private run adds to its total, also each of a sweep's many.",
     ]
     return "\n".join(lines) + "\n"
 
@@ -296,19 +321,18 @@ def _policy(has_groups: bool, roles: _Roles | None, task: Task) -> str:
         lines.append(f"min_{'group_' * has_groups}gain: 0  # The loss must be lower than the base model's.")
         return "\n".join([*lines, "# max_perplexity: 30", "# max_privacy_cost: 0.5  # The rise in loss."]) + "\n"
     if not task.has_probabilities:
-        in_units = [
+        lines += [
+            "min_r2: 0.3",
+            "max_r2_cost: 0.1  # A cost rule trains, and charges, a few more runs.",
             "# These are in the label's own units:",
             "# max_rmse: 100",
             "# max_group_bias: 10",
             "# max_privacy_cost: 10",
         ]
-        return (
-            "\n".join([*lines, "min_r2: 0.3", "max_r2_cost: 0.1  # A cost rule trains a few more runs.", *in_units])
-            + "\n"
-        )
+        return "\n".join(lines) + "\n"
     lines += [
         "min_accuracy: 0.70",
-        "max_privacy_cost: 0.05  # The accuracy lost to privacy. A cost rule trains a few more runs.",
+        "max_privacy_cost: 0.05  # The accuracy lost to privacy. A cost rule trains, and charges, a few more runs.",
         "max_privacy_cost_gap: 0.15  # How unevenly the classes and groups may bear that loss.",
     ]
     if has_groups:

@@ -334,7 +334,9 @@ def test_a_loop_is_charged_before_its_first_step():
 
 
 def test_scaffold_sets_up_an_account_that_its_config_finds_from_anywhere(cli, people):
-    assert cli.json("scaffold --data people.csv --label paid --out project --max-epsilon 2")["cap"] == 2
+    result = cli.json("scaffold --data people.csv --label paid --out project --max-epsilon 2")
+    assert (result["cap"], result["audit_runs"]) == (2, 4) and result["audit_total"] < 1.4  # A second audit fits too.
+    assert f"epsilon: {result['epsilon']} " in Path("project/config.yaml").read_text()
     open_account("account.json", None, 1e-5)
-    assert "past its cap of 2" in cli.error("train --config project/config.yaml")
+    assert "past its cap of 2" in cli.error("train --config project/config.yaml --epsilon 3")
     assert json.loads(Path("project/account.json").read_text())["runs"] == []

@@ -150,12 +150,23 @@ def _cap_text(result: ScaffoldResult) -> str:
     return f"To cap it, run `dpaudit budget account --account {result.account} --max-epsilon E` before the first."
 
 
+def _cost_text(result: ScaffoldResult) -> str:
+    trains = f"one model at ε = {result.epsilon:g}"
+    if result.audit_runs > 1:
+        trains = f"{result.audit_runs} models at ε = {result.epsilon:g} for the policy's cost rules"
+    return (
+        f"An audit trains {trains}, which takes the total to about {result.audit_total:.2g}. "
+        "A sweep is charged for every seed at every ε, and costs far more."
+    )
+
+
 def scaffold_blocks(result: ScaffoldResult) -> list[Block]:
     """The files, the guesses in them, and the next command."""
     found: list[Block] = [
         Heading("Scaffold"),
         Text(f"Wrote {result.config} and {result.policy}, with no value from the rows."),
         Text(f"Every private run by that config is charged to {result.account}. {_cap_text(result)}"),
+        Text(_cost_text(result)),
     ]
     if result.guesses:
         found += [Text("Check these guesses:"), Bullets(result.guesses)]
