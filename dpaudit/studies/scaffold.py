@@ -53,7 +53,7 @@ class ScaffoldResult(Result):
     cap: float | None
     epsilon: float  # Of each run by the config.
     audit_runs: int  # The private models that an audit by the config trains.
-    audit_total: float  # About where that audit would take the account's total.
+    audit_total: float  # With what that audit reserves. It usually pays a little less.
     guesses: list[str]  # What the user should check.
     shows_private_data: ClassVar[bool] = False
 

@@ -183,6 +183,15 @@ def test_a_model_from_elsewhere_brings_its_own_classes(table):
         dpaudit.disparity(estimator, x, np.char.upper(y), report_epsilon=1)
 
 
+def test_a_model_without_privacy_publishes_no_class_that_it_read(cli, table):
+    labels = np.where(table.index % 1000, np.where(table.y, "yes", "no"), "leprosy")
+    table[["p"]].assign(y=labels).to_csv("t.csv", index=False)
+    cli.json("train --data t.csv --label y --no-privacy --arch linear --steps 2 --lr 0.1 --out m.pt")
+    command = "disparity m.pt --report-epsilon 1"
+    assert "--classes" in cli.error(command) and "--classes" in cli.error(f"{command} --classes no,yes")
+    assert len(cli.json(f"{command} --classes leprosy,no,yes")["by_class"]) == 3
+
+
 def test_predictions_need_no_torch(table):
     call = "dpaudit.disparity(predictions='t.csv', label='y', score='p', report_epsilon=1, report='r.md')"
     subprocess.run(

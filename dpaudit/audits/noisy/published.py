@@ -21,7 +21,7 @@ from dpaudit.audits.noisy.tables import refuse_quantiles
 from dpaudit.audits.predictions import UNKNOWN_PRIVACY, read_predictions, tables_in
 from dpaudit.config.run import DataConfig, DecisionOptions
 from dpaudit.config.settings import Settings, flag_of
-from dpaudit.data.names import MISSING
+from dpaudit.data.names import MISSING, name_key
 from dpaudit.data.survey import Survey
 from dpaudit.data.table import Table, header_key
 from dpaudit.data.table_source import table_source
@@ -208,17 +208,22 @@ def _sure_rows(table: Table) -> np.ndarray:
 
 
 def _require_public_classes(subject: Subject, settings: Settings) -> None:
-    """A model from elsewhere gets its classes from the labels, where one row can add one or change a spelling."""
+    """Classes may have come from the exact labels, where one row can add one or change a spelling.
+
+    That is so for a model from elsewhere, and for one of dpaudit's that was trained without noisy preprocessing.
+    """
     from dpaudit.evaluation.foreign import Foreign
 
     layout, data = subject.dataset.layout, settings.section(DataConfig)
-    if subject.release or layout.has_learnt_classes or subject.dataset.ledger or subject.dataset.is_standard:
+    is_released = subject.release and is_releasable(subject.privacy)
+    if is_released or layout.has_learnt_classes or subject.dataset.ledger or subject.dataset.is_standard:
         return
-    for label, classes in (layout.labels or {data.first_label or "": layout.classes}).items():
+    for label, classes in (layout.labels or {data.first_label or layout.label or "": layout.classes}).items():
         own = [str(index) for index in range(len(classes))]
-        if isinstance(subject.predictor, Foreign) and layout.classes:
+        if isinstance(subject.predictor, Foreign) and layout.classes and not subject.release:
             own = subject.predictor.own_classes(subject.dataset.test)
-        if set(classes) != set(own) and not declared_classes(data.replace(label=[label])):
+        declared = set(map(name_key, declared_classes(data.replace(label=[label]))))
+        if set(classes) != set(own) and not set(map(name_key, classes)) <= declared:
             how = "under `categories` in a config" if layout.labels else "with --classes, in the model's order"
             raise InputError(
                 f"The class names {listing(classes, 4)} were read from the exact rows, which --report-epsilon cannot "

@@ -155,7 +155,7 @@ def _cost_text(result: ScaffoldResult) -> str:
     if result.audit_runs > 1:
         trains = f"{result.audit_runs} models at ε = {result.epsilon:g} for the policy's cost rules"
     return (
-        f"An audit trains {trains}, which takes the total to about {result.audit_total:.2g}. "
+        f"An audit trains {trains}, which could take the total to about {result.audit_total:.2g}. "
         "A sweep is charged for every seed at every ε, and costs far more."
     )
 
