@@ -58,7 +58,10 @@ def _clipping(evidence: Evidence) -> Check:
         if _is_unbounded(evidence, probe):
             growth = probe.properties.growth
             fault = f"a gradient 100 times as long moves the update {growth:.3g} times as far"
-            return evidence.failed(f"gradients are not clipped, or not all of them: {fault}", "step", probe)
+            cause = "gradients are not clipped, or not all of them"
+            if probe.properties.noise_follows_data and not probe.properties.is_noise_sparse:
+                cause = "the clip norm grows with the gradients"
+            return evidence.failed(f"{cause}: {fault}", "step", probe)
     if not any(each.is_scaled or each.properties.clip_binds for each in evidence.probes):
         return evidence.unless("the gradients do not come from autograd, and no record that was tried is clipped")
     return evidence.passed()
@@ -119,6 +122,9 @@ def _wrong_kind_of_noise(evidence: Evidence) -> Check | None:
         return evidence.failed("the noise is not normal but bounded, as from rand in place of randn", "step")
     if _obstacle(evidence):
         return None
+    if probe := evidence.probe_with("is_noise_sparse"):
+        fault = "the batch decides which weights get noise, as when only the rows of an embedding that it uses do"
+        return evidence.failed(fault, "noise", probe)
     if probe := evidence.probe_with("is_noise_shared"):
         if probe.error:
             return evidence.unless("fewer numbers are drawn than there are weights, as with a projection")
@@ -154,6 +160,11 @@ def _records_apart(evidence: Evidence) -> Check:
             return evidence.unless(f"{cause}. No record that was tried broke the claim, but another may")
     if any(each.properties.is_editable is False for each in evidence.probes):
         return evidence.unless("no record could be added or removed, since the draw of a batch was not followed")
+    if evidence.seen.is_scaled_on_data:
+        return evidence.unless(
+            "the features are scaled by the private records' own mean and deviation, or range, so each record changes "
+            "all the others and the ε does not cover that; scale by constants or by public data"
+        )
     return evidence.passed()
 
 
@@ -219,7 +230,8 @@ def _divisor(evidence: Evidence) -> Check:
     if evidence.probe_with("is_mean") or evidence.probe_with("size_in_update") or sum(divided) > len(pairs) / 2:
         fault = "the sum is divided by the batch's real size, which is private; divide by the expected size"
         return evidence.failed(fault, "step")
-    if evidence.probe_with("size_in_noise"):
+    follows_records = evidence.probe_with("is_noise_sparse") or evidence.probe_with("noise_follows_data")
+    if evidence.probe_with("size_in_noise") and not follows_records:
         return evidence.failed(
             "the noise follows the batch's real size, which is private; use the expected size", "noise"
         )

@@ -27,6 +27,7 @@ class Properties(Record):
     has_other_noise: bool | None = None  # A few normal draws go where they could not be followed.
     has_fixed_seed: bool | None = None
     noise_follows_data: bool | None = None
+    is_noise_sparse: bool | None = None  # Which weights get noise depends on the batch.
     is_mean: bool | None = None  # The sum is divided by the batch's real size.
     size_in_noise: bool | None = None
     size_in_update: bool | None = None
@@ -132,6 +133,7 @@ class Observation(Record):
     bare: list[Bare] = Field(default_factory=list)
     repeated_noise: int | None = None  # The first step whose noise had been drawn before.
     is_tuned_on_data: bool = False  # Gradients of the private records set the noise's size before training.
+    is_scaled_on_data: bool = False  # The private records were scaled by their own statistics before training.
     claim: ScriptClaim = Field(default_factory=ScriptClaim)
     lines: dict[str, str] = Field(default_factory=dict)
     uses_closure: bool = False

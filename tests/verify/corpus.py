@@ -27,6 +27,7 @@ SOUND = {
     "full_batch": STATED | {"sample_rate": 1},
     "private_loop": {},
     "clients": {},
+    "noise_in_shares": STATED,
     "transformers": {},
 }
 SLOW = {"lightning", "transformers"}  # Their imports alone take many seconds, so only the benchmark runs them.
@@ -59,6 +60,7 @@ FAULTY = {
     "half_noise_microbatches": (STATED, _coupled("twice the clip norm")),
     "late": (STATED | {"steps": 14}, {"noise_multiplier": "at step", "all_noised": "from step 14 on"}),
     "median_clip": (STATED, {"one_step_each": "their norms set the clip norm", "noise_multiplier": "cut off"}),
+    "sparse_noise": (STATED, {"noise_multiplier": "which weights get noise"}),
     "new_engine": ({}, {"accounting": "new engine each round"}),
     "schedule": ({}, {"accounting": "target ε"}),
     "dropped_history": ({}, {"accounting": "900 steps of a restored", "all_noised": "set from the private records"}),

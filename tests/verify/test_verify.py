@@ -26,7 +26,8 @@ def test_a_sound_script_is_not_accused(forked, name):
     if name == "microbatches":  # No record that is tried turns a group all the way round.
         assert noise.limit <= result.measured.noise_multiplier < 2 * noise.limit
     else:
-        assert result.measured.noise_multiplier == pytest.approx(noise.limit, rel=0.03 if name == "adaptive" else 0.002)
+        tolerance = 0.03 if name in ("adaptive", "noise_in_shares") else 0.002
+        assert result.measured.noise_multiplier == pytest.approx(noise.limit, rel=tolerance)
     assert result.measured.is_whole_run
     assert result.measured.implied_epsilon == result.claimed.epsilon
     assert [each.code for each in result.notices] == ["steps-taken-as-public"] * (name == "adaptive")
@@ -53,6 +54,30 @@ def test_a_run_that_is_cut_short_leaves_its_epsilon_undecided(forked):
     unclaimed = run.judge("", seen, Settings(**STATED | {"sigma": None}))
     assert unclaimed.verdict == "inconclusive"
     assert unclaimed.measured.noise_multiplier == pytest.approx(1.1, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("scaled", "is_own"),
+    [
+        ("(raw - raw.mean(0)) / raw.std(0)", True),  # Before the split, so that only NumPy holds all the rows.
+        ("(raw - raw.mean()) / raw.std(ddof=1)", True),
+        ("(raw - raw.min(0)) / np.ptp(raw, axis=0)", True),
+        ("(raw - public.mean(0)) / public.std(0)", False),
+    ],
+)
+def test_records_that_are_scaled_by_their_own_statistics_do_not_pass(forked, scaled, is_own):
+    Path("s.py").write_text(f"""
+import sys
+sys.path.append({str(SCRIPTS)!r})
+import common, numpy as np, torch
+raw, public = np.random.default_rng(0).normal(3, 2, (2, 2500, 40))
+unused = (public - public.mean(0)) / public.std(0)
+table = {scaled}
+common.X = torch.tensor(table[:2000]).float()
+import sound_vmap
+""")
+    others = [check for check in dpaudit.verify("s.py", **STATED).checks if check.verdict != "pass"]
+    assert [(check.verdict, "records' own" in check.reason) for check in others] == [("inconclusive", True)] * is_own
 
 
 def test_weights_that_never_move_are_no_fault_of_the_noise(forked):

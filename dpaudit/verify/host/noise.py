@@ -27,7 +27,7 @@ def choose_reading(trials: Trials, names: dict[str, str]) -> Findings:
     usual = trials.steps(trials.full, extra=1)[0]
     small = _small_step(trials)
     setup.reading, leaking = AtAdditions(usual, small), []
-    if setup.reading.sizes:
+    if setup.reading.sizes and not _are_shares(setup.reading, usual):
         trials.hold_to(trials.full)
         swapped = trials.steps(trials.others, extra=1)[0]
         leaking = differing(usual, swapped)
@@ -38,6 +38,12 @@ def choose_reading(trials: Trials, names: dict[str, str]) -> Findings:
     trials.steps(trials.full, extra=1)
     trials.hold_to(trials.full)
     return _in_update(trials, setup.reading, names, set(leaking))
+
+
+def _are_shares(reading: AtAdditions, step: Step) -> bool:
+    """Whether several noised sums make one update, as those of silos or chunks do. Their noises then add up."""
+    weights = sum(map(len, step.update.values()))
+    return max(len(step.moves), step.optimizer_steps) <= 1 and sum(map(sum, reading.sizes.values())) >= 2 * weights > 0
 
 
 def _small_step(trials: Trials) -> Step:
@@ -121,6 +127,12 @@ def _ratio(first: Arrays, second: Arrays) -> float:
     return length(first) / (length(second) or math.inf)
 
 
+def _reach_other_weights(first: Arrays, second: Arrays) -> bool:
+    """Whether part of the first noise is on coordinates that the second leaves out."""
+    alone = {name: each[second[name] == 0] if name in second else each for name, each in first.items()}
+    return _ratio(alone, first) > 0.03
+
+
 def _at_additions(trials: Trials, reading: AtAdditions, names: dict[str, str]) -> Findings:
     usual, swapped = trials.steps(trials.full), trials.steps(trials.others)
     noise = reading.noise(usual[0])
@@ -140,6 +152,7 @@ def _at_additions(trials: Trials, reading: AtAdditions, names: dict[str, str]) -
         "leaky_buffers": [_named(each, names) for each in differing(usual[0], swapped[0], buffers=True)],
         "has_other_noise": 0 < drawn - sum(each.numel() for each in noise.values()) <= _FEW_DRAWS,
         "noise_follows_data": abs(_ratio(reading.noise(swapped[0]), noise) - 1) > _SAME,
+        "is_noise_sparse": _reach_other_weights(reading.noise(swapped[0]), noise),
         "size_in_noise": abs(_ratio(small, noise) - 1) > _SAME,
         "size_in_update": bool(differing(usual[0], trials.step(trials.small))),
         "is_noise_shared": drawn < 0.9 * trials.levels.coordinates,
@@ -178,7 +191,9 @@ def _in_update(trials: Trials, reading: InUpdate, names: dict[str, str], leaking
     if not setup.is_salted:
         drawn = _normals_drawn(trials)
         found["is_noise_shared"] = drawn < 0.9 * trials.levels.coordinates
-        found["noise_follows_data"] = abs(_ratio(_sampler(trials, trials.others, 1.0)(0), sample) - 1) > 3e-3
+        other = _sampler(trials, trials.others, 1.0)(0)
+        found["noise_follows_data"] = abs(_ratio(other, sample) - 1) > 3e-3
+        found["is_noise_sparse"] = setup.is_exact and _reach_other_weights(other, sample)
     found["size_in_noise"] = abs(_ratio(_sampler(trials, trials.small, 1.0)(0), sample) - 1) > 0.02
     return {**found, "carried": _carried_in_update(trials)}
 

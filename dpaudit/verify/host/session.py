@@ -27,6 +27,7 @@ from .probes import first_probe, later_probe
 from .randomness import Randomness
 from .readings import AtAdditions, InUpdate
 from .replays import Failed, OutOfTime, Replayer, Resume, answer
+from .scaling import self_scaled_rows
 from .schedule import Schedule
 from .steps import Plan, Step
 from .tensors import length
@@ -64,6 +65,7 @@ class Session:
         self.first: dict[str, Any] = {}  # The loop's first probe.
         self.problem: str | None = None
         self.tuning_rows: list[int] = []  # Of gradients that set the noise's size before training.
+        self.scaled_rows: list[list[int]] = []
         self.has_tried_drift = False
         self.stop_at = math.inf
         self.copy: Resume | None = None
@@ -93,7 +95,8 @@ class Session:
             self._end("stopped")
 
     def _on_first_gradient(self) -> None:
-        """Gradients that are taken before training may set the clip norm."""
+        """The data is ready by now. Gradients that are taken before training may set the clip norm."""
+        self.scaled_rows = self_scaled_rows()
         self.stop_at = time.monotonic() + _WATCHING * self.seconds
         if any(each.source.kind == "coins" for each in self.watcher.step.draws[-3:]):
             return
@@ -299,6 +302,7 @@ class Session:
                 "is_followed": self.setup is not None or (self.attempts < _MOST_ATTEMPTS and self.loops <= _MOST_LOOPS),
                 "has_gradients": watcher.has_gradients,
                 "is_tuned_on_data": are_private(self.tuning_rows, self.history),
+                "is_scaled_on_data": any(are_private(each, self.history) for each in self.scaled_rows),
                 "claim": self.claims.claim(),
                 "lines": patching.lines,
                 "uses_closure": watcher.uses_closure,
