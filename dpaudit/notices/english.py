@@ -7,6 +7,10 @@ gives up to eight pairs of a name and its count.
 WARNINGS = {
     # Accounts.
     "account-opened": "{file} did not exist, so it was opened as a new account: it has no cap, and no earlier runs.",
+    "report-not-charged": (
+        "The model was trained under an account, but this report was not charged to it, so its total leaves the report "
+        "out. Pass --account."
+    ),
     "account-unused": "{command} charges nothing to the account {file}, and no total covers what it shows.",
     # Text and tables.
     "encoding-guessed": "{file} is not UTF-8, so it was read as {encoding}. Use --encoding if names look wrong.",
@@ -418,7 +422,7 @@ CAVEATS = {
     # An account's total.
     "account-scope": (
         "The total covers the private models and noisy reports that these runs gave out. It does not cover twins, the "
-        "exact figures of audits and studies, or choices that were made from them."
+        "exact figures of audits and studies, choices that were made from them, or what a run read without noise."
     ),
     "account-uncapped": (
         "The account has no cap. Its total is a guarantee only for a limit that was settled before the first run."

@@ -86,12 +86,18 @@ def chance_covered(disparity: Disparity, briefly: bool = False) -> str:
     return "Intervals cover the choice of test rows alone. Training again adds spread, which `audit --seeds` includes."
 
 
+def _furthest_behind(disparity: Disparity) -> Slice | None:
+    """The worst of the slices that are clearly served worse than all rows."""
+    overall = disparity.overall
+    is_clearly_worse = clearly_below if overall.headline.better == "higher" else clearly_above
+    behind = [each for each in disparity.measured_slices if is_clearly_worse(each.estimate().ci, overall.quality)]
+    return worst_slice(behind) if behind else None
+
+
 def _who_is_served_worst(disparity: Disparity) -> str:
-    overall, metric = disparity.overall, disparity.overall.headline
-    usual = metric.unit.level(overall.quality)
-    is_clearly_worse = clearly_below if metric.better == "higher" else clearly_above
-    if behind := [each for each in disparity.measured_slices if is_clearly_worse(each.estimate().ci, overall.quality)]:
-        worst = worst_slice(behind)
+    metric = disparity.overall.headline
+    usual = metric.unit.level(disparity.overall.quality)
+    if worst := _furthest_behind(disparity):
         name = "" if metric.unit.is_share else f"{metric.noun} "
         return (
             f"{capital(worst.title)} is served worst: {name}{metric.unit.level(worst.quality)} against {usual} overall."
@@ -178,7 +184,7 @@ def _urgency(label: Disparity) -> tuple[bool, Interval, float]:
 
 
 def who_is_hurt(disparity: Disparity) -> str:
-    """Who pays most for privacy, or else who is served worst."""
+    """Who pays most for privacy, and who is served worst."""
     if disparity.judged_by and disparity.overall.auc is not None and not disparity.conclusion_hidden:
         return _by_auc(disparity)
     if disparity.collapsed is not None:
@@ -191,7 +197,9 @@ def who_is_hurt(disparity: Disparity) -> str:
     guessed = disparity.baseline.guessed if disparity.baseline else None
     doubt = f" That rests on a twin whose {' and '.join(guessed)} had to be guessed." if guessed else ""
     if payer := _pays_most(disparity.measured_slices):
-        return f"{_who_pays(payer, disparity)} {chance_covered(disparity, briefly=True)}{doubt}"
+        text = f"{_who_pays(payer, disparity)} {chance_covered(disparity, briefly=True)}{doubt}"
+        worst = _furthest_behind(disparity)  # A small cost must not hide a slice that is served far worse.
+        return f"{text} {_who_is_served_worst(disparity)}" if worst and worst is not payer else text
     text = _who_is_served_worst(disparity)
     if not disparity.baseline:
         return text

@@ -9,6 +9,7 @@ from scipy import special
 from sklearn.metrics import accuracy_score
 
 import dpaudit
+from dpaudit.studies.findings import who_is_hurt
 
 PREDICTIONS = "disparity --predictions p.csv --label y --prediction p --group g"
 
@@ -177,3 +178,18 @@ def test_a_threshold_moves_a_models_cut(cli):
         dpaudit.disparity(net, x, x > 0, threshold=20)
     assert "--score names a column of --predictions" in cli.error("disparity model.pt --score p")
     assert "--twin-lr needs a model" in cli.error(PREDICTIONS + " --twin-lr 1")
+
+
+def test_a_small_cost_does_not_hide_the_slice_that_is_served_worst():
+    # Of 400 rows at each site, so many are wrong with privacy and without.
+    wrong = {"city": (40, 20), "island": (200, 200), "rural": (20, 20)}
+    lines = [
+        f"{row % 2},{row % 2 ^ (row < a)},{row % 2 ^ (row < b)},{site}"
+        for site, (a, b) in wrong.items()
+        for row in range(400)
+    ]
+    Path("p.csv").write_text("\n".join(["y,p,b,site", *lines]))
+    result = dpaudit.disparity(predictions="p.csv", label="y", prediction="p", baseline_prediction="b", group="site")
+    text = who_is_hurt(result)
+    assert text.startswith("Privacy costs site = city the most: 5.0 points")
+    assert text.endswith("Site = island is served worst: 50.0% against 78.3% overall.")

@@ -212,3 +212,13 @@ def test_an_account_holds_the_report_before_a_row_is_read(cli, table, monkeypatc
     assert [run.status for run in held[-1].runs] == ["finished", "reserved"]
     assert "--report-epsilon that fits" in cli.error(command) and len(held) == 3
     assert [(run.kind, run.status) for run in read_account("a.json").runs] == [("report", "finished")] * 2
+
+
+def test_a_report_neither_wastes_a_run_nor_slips_past_its_models_account(cli, people):
+    data = "--data people.csv --label paid --group age --steps 5 --account a.json"
+    assert "quantiles of 'age'" in cli.error(f"audit {data} --bin age=4 --report-epsilon 1")
+    assert not read_account("a.json").runs
+    cli.json(f"train {data} --bin age=40,60 --out m.pt")
+    for account, is_warned in (("", True), ("--account a.json", False)):
+        warnings = cli.json(f"disparity m.pt --report-epsilon 4 {account}")["notices"]
+        assert ("report-not-charged" in [each["code"] for each in warnings]) == is_warned

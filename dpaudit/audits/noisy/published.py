@@ -17,14 +17,14 @@ import numpy as np
 from dpaudit import notices
 from dpaudit.audits.disparity import Disparity, DisparityResult, check_options, over_stored, warn_if_trained_on
 from dpaudit.audits.noisy import noisy_disparity, report_survey
-from dpaudit.audits.noisy.tables import refuse_quantiles
+from dpaudit.audits.noisy.tables import quantiles_refused, refuse_quantiles
 from dpaudit.audits.predictions import UNKNOWN_PRIVACY, read_predictions, tables_in
 from dpaudit.config.run import DataConfig, DecisionOptions
 from dpaudit.config.settings import Settings, flag_of
 from dpaudit.data.names import MISSING, name_key
 from dpaudit.data.survey import Survey
 from dpaudit.data.table import Table, header_key
-from dpaudit.data.table_source import table_source
+from dpaudit.data.table_source import is_by_quantile, table_source
 from dpaudit.errors import InputError, listing
 from dpaudit.evaluation.decisions import decided
 from dpaudit.evaluation.examples import Examples
@@ -54,7 +54,7 @@ _PUBLIC_WARNINGS = {
     *("option-repeated", "options-unused", "preprocessing-unused", "delta-assumed", "epsilon-corrected"),
     *("users-not-named", "training-rows-unknown", "export-changed", "model-kept", "ranks-unused"),
     *("release-withheld", "release-not-private", "release-seeded", "release-outside-epsilon"),
-    *("too-many-cells", "too-many-intersections", "account-opened"),
+    *("too-many-cells", "too-many-intersections", "account-opened", "report-not-charged"),
 }
 _PATHS = ("file", "previous", "model")
 # Without these warnings a report would mislead, and with them it would tell of the rows.
@@ -81,6 +81,10 @@ def covered_settings(settings: Settings, trains: bool) -> Settings:
         raise InputError(
             f"--report-epsilon cannot cover training with {flag}, which reads the exact test rows too. Leave it out."
         )
+    data = settings.section(DataConfig)
+    for title in data.group if trains else ():  # Or a whole run's ε would be spent before the refusal.
+        if is_by_quantile(title, data):
+            raise quantiles_refused(title)
     return settings.replace(**{name: Settings.model_fields[name].default for name in _UNCOVERED})
 
 
@@ -112,6 +116,8 @@ class NoisyReport:
         charge(
             Spend(ledger=ledger, delta=delta, unit=unit_of(user), kind="report", is_seeded=settings.seed is not None)
         )
+        if privacy.account and open_tab() is None:
+            notices.warn("report-not-charged")
         applies = {
             "noisy": True,
             "private-model": privacy.epsilon is not None,

@@ -53,10 +53,15 @@ def refuse_quantiles(groups: Mapping[str, Column]) -> None:
     """Their edges are single people's values."""
     for title, column in groups.items():
         if as_written(column).is_by_quantile:
-            raise InputError(
-                f"The quantiles of {title!r} come from the exact rows, which --report-epsilon cannot cover. "
-                f"Give --bin edges that you would have chosen without a look, as in --bin {title}=25,45,65."
-            )
+            raise quantiles_refused(title)
+
+
+def quantiles_refused(title: str) -> InputError:
+    """For a group column that is binned by them."""
+    return InputError(
+        f"The quantiles of {title!r} come from the exact rows, which --report-epsilon cannot cover. "
+        f"Give --bin edges that you would have chosen without a look, as in --bin {title}=25,45,65."
+    )
 
 
 def _named(groups: Groups, public: Sequence[str], query: Query) -> Axis:
