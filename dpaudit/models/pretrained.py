@@ -194,7 +194,8 @@ def describe_base(
     else:
         spec = spec.replace(most_tokens=most_tokens_of(transformer, tokenizer))
     if tune == "lora":
-        layers = _adaptable(transformer, _new_parts(transformer, purpose, missing, base.name))
+        new_weights = missing | _pooler_weights(transformer)
+        layers = _adaptable(transformer, _new_parts(transformer, purpose, new_weights, base.name))
         spec = spec.replace(rank=rank or DEFAULT_RANK, layers=layers)
     require_usable(PretrainedNetwork(transformer, spec, purpose, tokenizer))
     return spec.located(None, base.trust)
@@ -255,6 +256,7 @@ def pretrained_network(spec: PretrainedSpec, purpose: Purpose, outputs: int) -> 
             f"{spec.name} is not the base that the model was trained on: its weights, config or tokenizer differ. "
             "Name that one with --backbone."
         )
+    missing |= {name for name in _pooler_weights(transformer) if not _is_within(name, spec.layers or [])}
     new_parts = _new_parts(transformer, purpose, missing, spec.name)
     head = None if purpose == "next-token" else _last_layer(transformer)
     _start_new_layers(transformer, missing, head)
@@ -271,8 +273,20 @@ def _last_layer(transformer: Any) -> str:
     return [name for name, each in transformer.named_modules() if isinstance(each, nn.Linear | nn.Conv2d)][-1]
 
 
+def _pooler_weights(transformer: Any) -> set[str]:
+    """BERT's pooler was trained for another task, and squeezes out what this one needs. So it counts as new."""
+    pooler = getattr(transformer.base_model, "pooler", None)
+    layers = transformer.named_modules()
+    dense = [name for name, each in layers if each in (pooler, getattr(pooler, "dense", None)) and _is_square(each)]
+    return {f"{name}.{kind}" for name in dense for kind in ("weight", "bias")}
+
+
+def _is_square(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and layer.in_features == layer.out_features
+
+
 def _new_parts(transformer: Any, purpose: Purpose, missing: set[str], name: str) -> list[str]:
-    """The modules that an adapter must hold whole: the head, and a pooler that the base lacks."""
+    """The modules that an adapter must hold whole: the head and any pooler."""
     parts = []
     if transformer.config.model_type == "timm_wrapper":
         parts = [_last_layer(transformer)]

@@ -15,7 +15,7 @@ _ADVERSARIAL_AVERAGE = 0.99  # The last noisy steps cost more robustness than ac
 
 
 class _Usual(NamedTuple):
-    epochs: int
+    epochs: float
     batch_size: int
     momentum: float
     # The default learning rate lets the noise move each weight by `drift` over the whole run,
@@ -36,12 +36,13 @@ _TEXT = _Usual(40, 2048, 0.9, 0.08, 4.0, clip=8.0, average=0.98)
 # A clip norm near the longest gradient keeps the probabilities honest. A small one would drive them to 0 and 1.
 _KNOTS = _Usual(0, 2048, 0.9, 0.4, 50.0, clip=2.3, average=0.99, steps=400)
 # A transformer's step is costly, so it takes few of them, on batches that grow with the data and so drown the noise.
+# With so few steps, more momentum would lag behind.
 _TUNED = {
     # The first gradients are short, since the head is zero. Under a high clip norm, noise would drown them.
-    "lora": _Usual(2, 512, 0.9, 0.019, 1.0, average=0.9, steps=64, optimizer="adam", plain_rate=2e-3),
-    "all": _Usual(2, 512, 0.9, 0.003, 0.1, average=0.9, steps=64, optimizer="adam", plain_rate=1e-4),
+    "lora": _Usual(1.5, 512, 0.7, 0.024, 1.0, average=0.9, steps=64, optimizer="adam", plain_rate=2e-3),
+    "all": _Usual(1.5, 512, 0.7, 0.003, 0.1, average=0.9, steps=64, optimizer="adam", plain_rate=1e-4),
 }
-# A language model's step is costlier still. With so few of them, more momentum would lag behind.
+# A language model's step is costlier still.
 _LANGUAGE_LORA = _Usual(1, 400, 0.6, 0.03, 1.0, average=0.9, steps=25, optimizer="adam", plain_rate=5e-3)
 _LARGEST_TUNED_BATCH = 8192
 _BY_ARCHITECTURE = {

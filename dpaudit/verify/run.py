@@ -59,6 +59,8 @@ def judge(script: str, seen: Observation, settings: Settings) -> VerifyResult:
 def _why_unfollowed(seen: Observation) -> str:
     if seen.has_gradients and not seen.updates and not seen.reason:
         return "no weight ever moves, as with a learning rate of 0 or an optimizer that holds other weights"
+    if not seen.has_gradients and not seen.reason:
+        return "the script takes no gradient with autograd, so no step could be followed"
     return seen.reason or "no step was seen in which a model's weights were trained"
 
 

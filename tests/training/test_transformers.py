@@ -244,3 +244,10 @@ def test_a_log_shows_the_step_the_epsilon_and_the_time_left(cli, monkeypatch):
     monkeypatch.setattr("dpaudit.cli.display.time", SimpleNamespace(monotonic=lambda: next(clock)))
     log = cli.run(f"train {flags_for('bert')} --tune lora --steps 4 --out m.pt").err
     assert re.search(r"step 2 of 4, ε ≤ [\d.]+, 0:00:40 left", log)
+
+
+@pytest.mark.parametrize("tune", ["lora", "all"])
+def test_berts_pooler_passes_the_first_token_on(tune):
+    pooler = plan_of(**options_for("bert", tune=tune)).model.net.transformer.bert.pooler
+    states = torch.randn(2, 3, len(pooler.dense.weight))
+    torch.testing.assert_close(pooler(states), states[:, 0].tanh())
