@@ -54,7 +54,7 @@ def of_low_noise(evidence: Evidence, probe: Probe, claimed: float, is_unbounded:
             return f"each of {parts} tensors or layers is clipped by itself, but the noise is that of one"
         return f"each of {parts} tensors or layers is clipped by itself, and the noise is too small for all of them"
     if len(lone) > 1 and not _agree(lone):
-        return "huge gradients are not all clipped to one length, as when the norm leaves out some weights"
+        return "huge gradients are not all clipped to one length, so their norm is wrong or leaves out some weights"
     return _of_scale(evidence, probe, claimed)
 
 
@@ -68,8 +68,8 @@ def _of_scale(evidence: Evidence, probe: Probe, claimed: float) -> str:
     if clip and not any(_is_near(probe.sensitivity * each, clip, probe, slack * (each > 1)) for each in units):
         for unit in units:
             if _is_near(probe.noise * unit, claimed * clip, probe, slack * (unit > 1)):
-                used = f"records are clipped to {probe.sensitivity * unit:.3g}"
-                return f"{used}, not the {clip:g} that the noise is for; is a clip argument ignored?"
+                used = f"a record counts for {probe.sensitivity * unit:.3g}, not the {clip:g} that the noise is for"
+                return f"{used}; is a clip argument ignored, or a record weighted after its clip?"
     norms = [clip] if clip else [probe.sensitivity * each for each in units]
     guesses = {
         "the noise is divided by the batch size twice": size > 3 and _is_near(ratio, 1 / size, probe, slack),

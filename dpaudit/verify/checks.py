@@ -180,6 +180,9 @@ def _all_noised(evidence: Evidence) -> Check:
         return evidence.failed(fault, "step", probe)
     if evidence.seen.is_tuned_on_data:
         return evidence.failed("the clip norm is set from the private records' own gradients, without noise", "noise")
+    if evidence.seen.is_steered_by_data:
+        fault = "the learning rate follows a figure of the private batches without noise, such as the training loss"
+        return evidence.failed(fault, "scheduler")
     if check := run_checks.bare_steps(evidence):
         return check
     if evidence.probe_with("has_other_path"):

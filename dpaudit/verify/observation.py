@@ -134,6 +134,8 @@ class Observation(Record):
     repeated_noise: int | None = None  # The first step whose noise had been drawn before.
     is_tuned_on_data: bool = False  # Gradients of the private records set the noise's size before training.
     is_scaled_on_data: bool = False  # The private records were scaled by their own statistics before training.
+    is_steered_by_data: bool = False  # A scheduler is given a figure of the batches, without noise.
+    has_unrun_workers: bool = False  # A streaming loader has several, and only one was run.
     claim: ScriptClaim = Field(default_factory=ScriptClaim)
     lines: dict[str, str] = Field(default_factory=dict)
     uses_closure: bool = False

@@ -9,6 +9,10 @@ from dpaudit.verify.observation import Accountant, Batches, Data
 from dpaudit.verify.sampling import WITH_REPLACEMENT, Sampler
 
 _ROUNDED = 1.02  # A stated rate or length may be off by this factor.
+_UNRUN_WORKERS = (
+    "each worker of a streaming loader draws its own batches, and only one was run. They may repeat each other; "
+    "use num_workers=1"
+)
 _NOT_POISSON = {
     "shuffle": "batches are shuffled and of a fixed size, but the ε assumes Poisson sampling",
     "fixed-size": "batches are of a fixed size, but the ε assumes Poisson sampling",
@@ -26,7 +30,7 @@ def sampling(evidence: Evidence) -> Check:
 
     def check(batches: Batches, sampler: Sampler) -> Check:
         if evidence.claimed_rate(batches) == 1:
-            return evidence.failed(WITH_REPLACEMENT, "batches") if batches.has_duplicates else evidence.passed()
+            return evidence.failed(WITH_REPLACEMENT, "batches") if batches.has_duplicates else evidence.unless(unrun)
         if fault := sampler.flaw or _NOT_POISSON.get(sampler.kind or ""):
             if evidence.seen.claim.has_engine and not sampler.flaw:
                 fault += "; use the loader that make_private returned, with poisson_sampling=True"
@@ -34,8 +38,9 @@ def sampling(evidence: Evidence) -> Check:
         if batches.has_duplicates:
             fault = "several Poisson samples make one step, so a record can be in it more than once"
             return evidence.failed(fault, "batches")
-        return evidence.unless(None if sampler.kind else unknown)
+        return evidence.unless(unrun if sampler.kind else unknown)
 
+    unrun = _UNRUN_WORKERS if evidence.seen.has_unrun_workers else None
     unknown = "how batches are drawn could not be told"
     return _worst([check(*each) for each in evidence.samplers], evidence.unless(unknown))
 

@@ -27,6 +27,7 @@ SOUND = {
     "full_batch": STATED | {"sample_rate": 1},
     "private_loop": {},
     "clients": {},
+    "plateau": {},
     "noise_in_shares": STATED,
     "transformers": {},
 }
@@ -61,6 +62,7 @@ FAULTY = {
     "late": (STATED | {"steps": 14}, {"noise_multiplier": "at step", "all_noised": "from step 14 on"}),
     "median_clip": (STATED, {"one_step_each": "their norms set the clip norm", "noise_multiplier": "cut off"}),
     "sparse_noise": (STATED, {"noise_multiplier": "which weights get noise"}),
+    "plateau": ({}, {"all_noised": "training loss"}),
     "new_engine": ({}, {"accounting": "new engine each round"}),
     "schedule": ({}, {"accounting": "target ε"}),
     "dropped_history": ({}, {"accounting": "900 steps of a restored", "all_noised": "set from the private records"}),

@@ -80,6 +80,23 @@ import sound_vmap
     assert [(check.verdict, "records' own" in check.reason) for check in others] == [("inconclusive", True)] * is_own
 
 
+def test_workers_that_draw_their_own_batches_do_not_pass(forked):
+    Path("s.py").write_text(f"""
+import sys
+sys.path.append({str(SCRIPTS)!r})
+import torch
+from common import *
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (poisson_batch() for _ in range(STEPS))
+model = network()
+for x, y in DataLoader(Stream(), batch_size=None, num_workers=2):
+    descend(model, noised(clipped_sums(gradients(model, x, y))))
+""")
+    (check,) = [check for check in dpaudit.verify("s.py", **STATED).checks if check.verdict != "pass"]
+    assert (check.rule, check.verdict) == ("sampling", "inconclusive") and "worker" in check.reason
+
+
 def test_weights_that_never_move_are_no_fault_of_the_noise(forked):
     Path("s.py").write_text("import torch\nfor _ in range(9): torch.nn.Linear(2, 1)(torch.ones(3, 2)).sum().backward()")
     (check,) = dpaudit.verify("s.py", **STATED).checks

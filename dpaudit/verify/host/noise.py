@@ -272,15 +272,25 @@ def skips_empty(trials: Trials) -> bool | None:
 
 def follows_data(trials: Trials, steps: int) -> bool:
     """Whether the noise's size changes in so many steps on other data, although every noised sum is the same."""
+    return noises_differ(*_on_other_data(trials, steps))
+
+
+def steers_by_data(trials: Trials, steps: int) -> bool:
+    """The same for the figure that a scheduler is given. One from held-out data sees only the weights, and stays."""
+    figures = ([figure for step in each for figure in step.steering] for each in _on_other_data(trials, steps))
+    return any(abs(first - second) > 1e-5 * abs(first) for first, second in zip(*figures))
+
+
+def _on_other_data(trials: Trials, steps: int) -> tuple[list[Step], list[Step]]:
+    """The next steps as they are, and on other records with the same noised sums."""
     reading, source = trials.setup.reading, trials.loop.source
     first = trials.replay(Plan(steps, source))
     drawn = {index: step.draws_of(source)[0] for index, step in enumerate(first) if step.draws_of(source)}
+    drawn = {index: draw for index, draw in drawn.items() if draw.was_used}  # The others measure the model.
     batches = {index: [(each + 1) % draw.population for each in draw.records] for index, draw in drawn.items()}
     ends, scales = [each.chances_to_end for each in first], dict.fromkeys(range(steps), 3.0)
     batches = batches if trials.loop.is_editable else {}
-    return noises_differ(
-        first, trials.replay(Plan(len(first), source, batches, scales, pins=reading.pins(first), ends=ends))
-    )
+    return first, trials.replay(Plan(len(first), source, batches, scales, pins=reading.pins(first), ends=ends))
 
 
 def noises_differ(first: list[Step], second: list[Step]) -> bool:

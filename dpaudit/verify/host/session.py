@@ -16,7 +16,7 @@ from typing import Any, Iterator, NoReturn
 
 import torch
 
-from . import noise, patching
+from . import noise, patching, workers
 from .additions import watch_additions
 from .calibration import Loop, calibrate
 from .claims import Claims
@@ -40,6 +40,7 @@ with contextlib.suppress(ImportError):
 _WATCHING, _MEASURING = 0.4, 0.85  # Shares of the time limit. The first is for the steps that follow the first probe.
 _MOST_LOOPS, _MOST_ATTEMPTS = 12, 3
 _MOST_MOVES = 2000  # In one step of a replay.
+_STEERING_STEPS = 6
 _MOST_PINNED = 2 * 10**7  # Numbers.
 
 
@@ -66,6 +67,8 @@ class Session:
         self.problem: str | None = None
         self.tuning_rows: list[int] = []  # Of gradients that set the noise's size before training.
         self.scaled_rows: list[list[int]] = []
+        self.steered_at: list[int] = [0]  # The updates after which a scheduler was given a figure.
+        self.is_steered_by_data: bool | None = None
         self.has_tried_drift = False
         self.stop_at = math.inf
         self.copy: Resume | None = None
@@ -142,6 +145,8 @@ class Session:
         if is_new:  # It waits for the next move, at which the loop is looked at afresh.
             self.setup, self.attempts, self.watcher.knows_steps = None, 0, False
         self._record(step)
+        if step.steering:
+            self.steered_at.append(self.history.updates + len(self.waiting))
         if is_new:
             return
         if self.setup is None:
@@ -149,6 +154,18 @@ class Session:
                 self._probe_first()
         elif self.has_noise and (self.schedule.is_due(self.history.updates, step) or self._needs_another_size()):
             self._probe_later(self.setup)
+        if self.setup and not self.copy:
+            self._probe_steering(self.setup)
+
+    def _probe_steering(self, setup: Setup) -> None:
+        """Once, shortly before a scheduler is due again."""
+        if len(self.steered_at) < 2 or self.is_steered_by_data is not None:
+            return
+        due = 2 * self.steered_at[-1] - self.steered_at[-2]
+        if due - self.history.updates <= _STEERING_STEPS - 2 and isinstance(setup.reading, AtAdditions):
+            self.is_steered_by_data = False
+            with self._experimenting(), contextlib.suppress(Failed):
+                self.is_steered_by_data = noise.steers_by_data(self._trials(setup), _STEERING_STEPS)
 
     def _needs_another_size(self) -> bool:
         """Whether a use of the batch's size could only show between two probes, and has had no chance to."""
@@ -303,6 +320,8 @@ class Session:
                 "has_gradients": watcher.has_gradients,
                 "is_tuned_on_data": are_private(self.tuning_rows, self.history),
                 "is_scaled_on_data": any(are_private(each, self.history) for each in self.scaled_rows),
+                "is_steered_by_data": bool(self.is_steered_by_data),
+                "has_unrun_workers": bool(workers.unrun),
                 "claim": self.claims.claim(),
                 "lines": patching.lines,
                 "uses_closure": watcher.uses_closure,

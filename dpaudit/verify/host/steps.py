@@ -67,6 +67,7 @@ class Step:
     is_noise_first: bool = False  # Normal numbers were drawn before any gradient.
     has_restart: bool = False  # A model was made or loaded.
     heard: list[tuple[int, float, float]] = field(default_factory=list)  # An accountant, its noise and its rate.
+    steering: list[float] = field(default_factory=list)  # The figures that a scheduler was given.
     update: Arrays = field(default_factory=dict)  # An optimizer's gradient, or else the change of a weight.
     # The rest is kept in replays alone.
     changes: Arrays = field(default_factory=dict)  # Of the weights and buffers that moved.

@@ -65,6 +65,7 @@ class Watcher:
         patch(nn.Module, "__call__", self._call)
         patch(torch.autograd, "backward", self._backward)
         patch(torch.autograd, "grad", self._grad)
+        patch(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", self._steer)
         for optimizer in vars(torch.optim).values():
             is_optimizer = inspect.isclass(optimizer) and issubclass(optimizer, torch.optim.Optimizer)
             if is_optimizer and "step" in vars(optimizer):
@@ -289,6 +290,11 @@ class Watcher:
             trained.normals_at_gradient = trained.normals_at_gradient if trained.rows else self.normals
             trained.rows += rows.keys
         self.waiting = []
+
+    def _steer(self, original: Any, scheduler: Any, metrics: Any, *rest: Any, **keywords: Any) -> Any:
+        self.step.steering.append(float(metrics))
+        patching.note("scheduler")
+        return original(scheduler, metrics, *rest, **keywords)
 
     def _trained(self, model: nn.Module) -> _Trained:
         if model not in self.trained:

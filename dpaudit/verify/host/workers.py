@@ -14,6 +14,8 @@ from torch.utils import data
 from . import patching
 from .patching import patch
 
+unrun: list[int] = []  # The other workers of each streaming loader. Each would have drawn batches of its own.
+
 
 def stand_in() -> None:
     """Give a data set what it expects of a worker: its `worker_init_fn`, and an answer from `get_worker_info`."""
@@ -21,6 +23,8 @@ def stand_in() -> None:
 
     def iterate(original: Any, loader: Any) -> Any:
         nonlocal worker
+        if loader.num_workers > 1 and isinstance(loader.dataset, data.IterableDataset) and torch.is_grad_enabled():
+            unrun.append(loader.num_workers - 1)
         if loader.num_workers:
             worker = SimpleNamespace(id=0, num_workers=1, seed=torch.initial_seed() % 2**63, dataset=loader.dataset)
             if loader.worker_init_fn:
