@@ -131,7 +131,7 @@ def _room_for_chunk(model: nn.Module, device: torch.device) -> float:
     weights = sum(each.numel() for each in model.parameters())
     if device.type != "cuda":
         # A small model is quickest within the cache. A large one needs enough rows to pay for reading its weights.
-        return min(_MOST_NUMBERS, max(_CACHED_NUMBERS, 2 * weights))
+        return min(_MOST_NUMBERS, max(_CACHED_NUMBERS, 4 * weights))
     # A trained weight also has a gradient, Adam's two moments and perhaps an average.
     held = 4 * weights + 16 * sum(each.numel() for each in trainable_parameters(model))
     # Half of the rest, at 4 bytes for an output and 4 for its gradient. Free memory would differ from run to run.
