@@ -1,6 +1,7 @@
 """Shared fixtures. Real data is found through DPAUDIT_TEST_DATA and DPAUDIT_TEST_FASHION, or skipped."""
 
 import functools
+import gc
 import json
 import os
 import random
@@ -25,6 +26,7 @@ SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # With torch and transformers loaded, frequent collections cost much of the time.
 # Building every command's flags takes longer than most commands do.
 testing._get_command = functools.cache(testing._get_command)
 

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Self, TypeVar, Union, cast, get_args, get_origin
@@ -236,6 +237,7 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+@cache
 def describe_option(name: str) -> Described:
     """The field of `Settings` with this name."""
     field = Settings.model_fields[name]

@@ -39,8 +39,8 @@ _KNOTS = _Usual(0, 2048, 0.9, 0.4, 50.0, clip=2.3, average=0.99, steps=400)
 # With so few steps, more momentum would lag behind.
 _TUNED = {
     # The first gradients are short, since the head is zero. Under a high clip norm, noise would drown them.
-    "lora": _Usual(1.5, 512, 0.7, 0.024, 1.0, average=0.9, steps=64, optimizer="adam", plain_rate=2e-3),
-    "all": _Usual(1.5, 512, 0.7, 0.003, 0.1, average=0.9, steps=64, optimizer="adam", plain_rate=1e-4),
+    "lora": _Usual(1.25, 512, 0.7, 0.024, 1.0, average=0.9, steps=64, optimizer="adam", plain_rate=2e-3),
+    "all": _Usual(1.25, 512, 0.7, 0.003, 0.1, average=0.9, steps=64, optimizer="adam", plain_rate=1e-4),
 }
 # A language model's step is costlier still.
 _LANGUAGE_LORA = _Usual(1, 400, 0.6, 0.03, 1.0, average=0.9, steps=25, optimizer="adam", plain_rate=5e-3)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import typer
+import typer.testing
 
 import dpaudit
 from dpaudit.cli.commands import COMMANDS
@@ -90,7 +90,7 @@ def test_budget():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_keyword_is_taken_exactly_where_its_flag_is(name):
-    flags = {each.opts[0] for each in typer.main.get_command(app).commands[name].params}
+    flags = {each.opts[0] for each in typer.testing._get_command(app).commands[name].params}
     function = getattr(dpaudit, name.replace("-", "_"))
     parameters = inspect.signature(function).parameters
     required = ["dpsgd" for each in parameters.values() if each.default is each.empty]

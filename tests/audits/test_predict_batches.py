@@ -154,7 +154,7 @@ def test_exactly_the_top_share_is_positive(new, task, positive, share):
     own = 1 - probabilities if task == "labels" else probabilities[:, [result.classes.index(positive)]]
     for label, (tops, values) in enumerate(zip(is_top.T, own.T, strict=True)):
         assert tops.sum() == round(100 * share)
-        assert values[tops].min(initial=1) >= values[~tops].max(initial=0)
+        assert values[tops].min(initial=1) >= values[~tops].max(initial=0) - 1e-7  # Ranks are of float32.
         assert not tops.any() or result.threshold[label] == pytest.approx(values[tops].min())
 
 

@@ -32,7 +32,7 @@ def test_samples_are_found_from_anywhere_unless_the_user_has_their_own(cli):
         for path in (ROOT / "dpaudit").rglob("*.py")
         for name in re.findall(r"sample_configs/\S+yaml", path.read_text())
     }
-    assert mentioned and mentioned <= set(listed)
+    assert mentioned | {"sample_configs/remedies.yaml"} <= set(listed)
     assert "max_epsilon" in cli.run("samples policies/release.yaml").out
     assert "Did you mean" in cli.error("samples remedy.yaml")
     command = "budget init --policy sample_configs/policies/release.yaml"

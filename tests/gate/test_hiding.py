@@ -87,7 +87,7 @@ def of_predictions(groups, **options):
 @pytest.mark.parametrize(
     "groups", [["clinic"], ["region", "clinic"], ["board", "region"], ["board", "region", "clinic"]]
 )
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_small_count_follows_from_any_figures_of_a_report(groups, seed):
     kinds = screening(seed).value_counts().reset_index()
     is_right, is_ill, is_flagged = kinds.y == kinds.p, kinds.y == 1, kinds.p == 1

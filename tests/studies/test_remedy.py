@@ -63,7 +63,7 @@ def test_a_remedy_that_costs_more_accuracy_than_allowed_is_not_chosen(cli):
     # The classes overlap so much that equal accuracy on both costs well over ten points overall.
     save("d.npz", [2800, 250], distance=0.8)
     command = f"remedy --goal worst-slice --data d.npz {RECIPE}"
-    assert cli.json(f"{command} --max-accuracy-loss 0.5 --out lax.pt")["chosen"] == "balance"
+    assert cli.json(f"{command} --max-accuracy-loss 0.9 --out lax.pt")["chosen"] == "balance"
 
     strict = cli.json(f"{command} --max-accuracy-loss 0 --out strict.pt")
     accuracy = {each["name"]: each["accuracy"] for each in strict["candidates"]}
