@@ -155,6 +155,7 @@ def test_strong_reaches_the_closed_form_of_any_linear_model(short_stages, classe
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.slow
 def test_strong_on_a_table(cli, people, short_stages, norm):
     cli.json("train --data people.csv --label job --sigma 1 --seed 0")
     weak, strong = (

@@ -64,6 +64,7 @@ def test_half_the_noise_is_refuted_by_the_curve_though_not_by_epsilon(cli, monke
     assert result["curve_refuted"] and result["epsilon_lower_bound"] < 8
 
 
+@pytest.mark.slow
 def test_the_correct_trainer_is_rarely_accused():
     results = [
         dpaudit.canary(**SMALL, epsilon=1, steps=5, batch_size=100, canaries=500, seed=seed) for seed in range(100)

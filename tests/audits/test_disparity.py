@@ -153,6 +153,7 @@ def test_scores_need_a_threshold_and_unrelated_names_are_refused(cli):
     assert "line 5" in cli.error(PREDICTIONS)
 
 
+@pytest.mark.slow
 def test_the_long_tail_pays_most_and_its_images_are_opt_in(cli):
     cli.json("train --data digits --epsilon 2 --seed 0")
     result = cli.json("disparity model.pt --twin --report plain.html")

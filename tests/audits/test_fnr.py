@@ -33,6 +33,7 @@ def test_a_small_cell_is_not_flattered_by_its_noise(cli):
     assert np.mean([cell["feature_norm"] ** 2 for cell in cells]) == pytest.approx(0.25, abs=0.15)
 
 
+@pytest.mark.slow
 def test_only_the_part_of_the_mean_that_tells_classes_apart_counts_and_the_interval_covers_it():
     covered = []
     for seed in range(40):

@@ -160,6 +160,7 @@ def tuned(kind):
 
 
 @pytest.mark.parametrize("kind", ["bert", "vit", "gpt2"])
+@pytest.mark.slow
 def test_the_usual_canaries_work_in_a_tuned_transformer(kind, monkeypatch):
     options = tuned(kind) | {"tune": "lora", "epsilon": 3, "records": 60, "steps": 2, "batch_size": 48, "seed": 0}
     assert dpaudit.canary(**options, canary_kind="input", canaries=50).verdict == "not refuted"

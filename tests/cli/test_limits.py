@@ -107,6 +107,7 @@ def capped():
         *(declared_array, declared_idx, declared_image, unpacked_size, categories, groups, architecture),
     ],
 )
+@pytest.mark.slow
 def test_refused_within_the_caps(make):
     command, message = make()
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

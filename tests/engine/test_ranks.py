@@ -86,6 +86,7 @@ def test_train_gives_the_model_of_one_process(cli, people, options):
     torch.testing.assert_close(weights_in("model.pt"), weights_in("alone.pt"), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_if_a_rank_dies_the_run_ends_and_torchrun_resumes_it_on_fewer(people):
     line = "train --data people.csv --label paid --classes 0,1 --epsilon 8 --steps 9 --save-every 0 --json"
     leader, helper, killed = launch(command, line, line, f"{line}; die")

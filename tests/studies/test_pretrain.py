@@ -8,6 +8,7 @@ from tests.helpers import data_spec, dataset_of
 QUICK = "--seeds 2 --steps 5 --attack-rows 10 --lr 0.05 --scratch-lr 0.05"
 
 
+@pytest.mark.slow
 def test_pretraining_helps_until_the_features_rotate_away(cli):
     result = cli.json("compare-pretrain --shift 90 --shift 0 --seed 0 --attack-rows 100 --report r.html")
     near, far = result["results"]
@@ -43,6 +44,7 @@ def test_tables_cannot_be_rotated(cli, people):
         "--init public.pt",
     ],
 )
+@pytest.mark.slow
 def test_other_shifts_and_sources(cli, options, backbone_folder):
     rng = np.random.default_rng(0)
     np.savez("other", x=rng.integers(256, size=(60, 12, 12, 3), dtype=np.uint8), y=np.arange(60) % 3)

@@ -145,6 +145,7 @@ def cluster(tmp_path):
             process.wait()
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_results_though_a_worker_is_killed(cli, cluster, monkeypatch):
     address, worker = cluster
     alone = cli.json(write("grid: {sigma: [1, 2, 3, 4]}") + " --steps 150")

@@ -186,6 +186,7 @@ def test_every_command_serves_it(cli, table):
 
 
 @pytest.mark.parametrize("search", ["", "--public-data public.csv", "--goal robustness --radius 0.05"])
+@pytest.mark.slow
 def test_remedy_mends_a_poor_learning_rate(cli, table, search):
     claims(seed=1).to_csv("public.csv", index=False)
     result = cli.json(
