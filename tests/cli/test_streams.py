@@ -34,6 +34,7 @@ def test_training_outlives_a_reader_that_has_left():
 
 @pytest.mark.parametrize("redirect", [">&- 2>&-", "2>/dev/full"])
 @pytest.mark.parametrize(("options", "code"), [("", 0), ("--min-accuracy 0.999", 1), ("--group absent", 2)])
+@pytest.mark.slow
 def test_the_verdict_survives(redirect, options, code):
     Path("p.csv").write_text("A title\ny,p\n0,0\n1,0\n1,1\n")
     command = f"{' '.join([*DPAUDIT, *SCORE])} {options} {redirect}"

@@ -47,6 +47,7 @@ def measure_at_phone_width(page):
     )
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_at_phone_width_and_in_print(cli, model):
     cli.json(f"audit {model} --max-epsilon 1 --report r.html", code=1)
     assert not re.search(r'(src|href)="(?!data:)', Path("r.html").read_text())

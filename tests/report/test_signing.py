@@ -11,6 +11,7 @@ from bs4 import BeautifulSoup
 from dpaudit.report.drawing import labels
 
 
+@pytest.mark.slow
 def test_the_page_says_what_was_judged(cli, people, monkeypatch):
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "86400")
     Path("new.csv").write_text(Path("people.csv").read_text().replace(".", ".1"))

@@ -9,6 +9,7 @@ from dpaudit.evaluation.partitions import Partition
 from dpaudit.studies.explain import split_cost
 
 
+@pytest.mark.slow
 def test_a_weak_feature_comes_out_as_noise(cli, model):
     result = cli.json(f"explain {model} --seeds 5")
     weak = result["by_cell"][-1]

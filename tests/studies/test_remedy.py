@@ -71,6 +71,7 @@ def test_a_remedy_that_costs_more_accuracy_than_allowed_is_not_chosen(cli):
     assert strict["chosen"] is None or accuracy[strict["chosen"]] >= accuracy["the recipe as it is"]
 
 
+@pytest.mark.slow
 def test_when_nothing_helps_it_says_so_and_public_data_leaves_no_caveat(cli):
     save("d.npz", [900, 900], distance=9)
     save("public.npz", [900, 900], distance=9)

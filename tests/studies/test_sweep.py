@@ -57,6 +57,7 @@ def test_one_failure_loses_nothing_else(cli):
     assert "needs images" in result["failures"][0]["error"]
 
 
+@pytest.mark.slow
 def test_the_policy_picks_settings_and_all_reports_are_written(cli):
     command = write("audits: [twin, attack, fnr]\ngrid: {epsilon: [0.1, 8, none]}") + " --max-epsilon 9 --min-accuracy"
     result = cli.json(f"{command} 0.93 --report r.csv --report r.html --report r.png --report r.md")
@@ -90,6 +91,7 @@ def test_bad_grids_are_named_before_any_run(cli, text, message):
     assert message in cli.error(write(text))
 
 
+@pytest.mark.slow
 def test_local_workers_give_the_same_results(cli, monkeypatch):
     alone = cli.json(write("grid: {sigma: [1, 4]}"))
     monkeypatch.setenv("DPAUDIT_CACHE", "other")

@@ -114,12 +114,19 @@ class Sensitivity:
 
     # Records that affect each other.
 
-    def _widen_if_it_matters(self, scale: float) -> None:
-        """The small batch may by chance hold the one record that the full one turns on, such as its longest."""
-        trials = self.trials
-        spare = [each for each in trials.others if each not in trials.full][: len(trials.small)]
-        if len(spare) == len(trials.small) and self._interaction(scale) <= _COUPLED < self._interaction(scale, spare):
-            trials.full = trials.full + spare
+    def _widen_if_it_matters(self, scale: float, tries: int) -> None:
+        """The small batch may by chance hold a record that the full one turns on, such as one of the longest."""
+        trials, size = self.trials, len(self.trials.small)
+        if self._interaction(scale) > _COUPLED:
+            return
+        unused = [each for each in trials.others if each not in trials.full]
+        for start in range(0, min(tries * size, len(unused) - size + 1), size):
+            spare = unused[start : start + size]
+            if self._interaction(scale, spare) > _COUPLED:
+                full, trials.full = trials.full, trials.full + spare
+                if self._interaction(scale) <= _COUPLED:  # It is the spare ones that the batch now turns on.
+                    trials.full = full[:-size] + spare + full[-size:]
+                return
 
     def _interaction(self, scale: float, small: list[int] | None = None) -> float:
         """By how much the other records change one record's effect, as a share of it."""
@@ -131,7 +138,7 @@ class Sensitivity:
     def measure_coupling(self, scales: tuple[float, ...] = (_TINY,)) -> None:
         """At these scales. If there is any, the worst record is searched for."""
         trials = self.trials
-        self._widen_if_it_matters(min(scales))
+        self._widen_if_it_matters(min(scales), tries=4 if len(scales) > 1 else 1)
         by_scale = {scale: self._interaction(scale) for scale in scales}
         self.shifts += [
             trials.shift(batch, self.record, scale) for scale in scales for batch in (trials.small, trials.full)
