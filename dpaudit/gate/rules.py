@@ -14,6 +14,7 @@ from dpaudit.tasks import TASKS
 from dpaudit.tasks.metric import Metric
 
 _POOLED = "some groups are too small to be named; list them under `categories` in a config"
+_UNBOUNDED = "the noise could hide a few far errors, so only an audit without --report-epsilon can pass it"
 _AUDIT_NAMES = {"attack": "the attack", "membership": "membership inference"}
 
 
@@ -51,6 +52,9 @@ class Rule:
             instead = _name_of(figures.headline)
             return Measure(doubt=f"it has no meaning for this model's task, whose rules are such as {instead}")
         measure = self.read(section)
+        # One row can raise a mean error without bound, and no private answer may show one row.
+        if figures.is_noisy and self.section == "disparity" and section.overall.cap is not None:
+            return replace(measure, doubt=measure.doubt or _UNBOUNDED)
         if figures.is_noisy and any(map(self._pools_groups, getattr(section, "by_group", ()))):
             return replace(measure, doubt=measure.doubt or _POOLED)
         return measure

@@ -126,6 +126,17 @@ def test_rules_that_it_cannot_judge_never_pass(cli, table):
     assert "--report-epsilon" in checks[2]["reason"]
 
 
+def test_far_errors_that_the_noise_hides_pass_no_rule(cli, table):
+    table.loc[:2, "amount"] += 500
+    table.to_csv("t.csv", index=False)
+    Path("policy.yaml").write_text("max_rmse: 10\nmax_group_rmse: 20\nmax_group_gap: 10\nmax_mae: 1\n")
+    command = "disparity --predictions t.csv --task regression --label amount --prediction mean --group sex"
+    assert metrics.root_mean_squared_error(table["amount"], table["mean"]) > 15
+    checks = cli.json(f"{command} --policy policy.yaml --report-epsilon 1 --seed 0", code=1)["checks"]
+    assert checks[0]["ci"][1] < 10 and "far errors" in checks[0]["reason"]
+    assert [each["verdict"] for each in checks] == [*["inconclusive"] * 3, "fail"]
+
+
 def test_small_groups_are_pooled_unless_declared(cli, table):
     table.loc[:89, "sex"] = np.repeat([f"rare{index}" for index in range(9)], 10)
     table.to_csv("t.csv", index=False)

@@ -83,11 +83,17 @@ def _tried(replay: Replayer, source: Source | None) -> Loop | None:
         is_editable=batch_lag is not None,
         batch_lag=1 if batch_lag is None else batch_lag,
         noise_lag=noise_lag,
-        draws=max(1, min(len(each) for each in drawn if each)) if source else 1,
+        draws=_draws_in_a_step(drawn),
         has_local_steps=has_local_steps and noise_lag is not None,
         is_noise_first=bool(noise_lag) or plain[1].is_noise_first,
         is_always_noised=noise_lag is not None and len(noised) == len(plain) - 1,
     )
+
+
+def _draws_in_a_step(drawn: list[list[Draw]]) -> int:
+    """An empty draw does not count: a script that skips it draws again within the same step."""
+    counts = [sum(bool(draw.records) for draw in each) for each in drawn]
+    return min(filter(None, counts), default=1)
 
 
 def _another_size(draw: Draw) -> list[int]:

@@ -38,6 +38,7 @@ class Replayer:
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
+        self.count = 0
         self.ending: list[int] = []  # The copies that have answered, and have not been waited for.
 
     def __call__(self, plan: Plan) -> list[Step]:
@@ -45,6 +46,7 @@ class Replayer:
         seconds = self.deadline - time.monotonic()
         if seconds <= 0:
             raise OutOfTime("the time ran out; raise --time-limit")
+        self.count += 1
         reading, writing = os.pipe()
         state, offsets = random.getstate(), _file_offsets()
         child = os.fork()

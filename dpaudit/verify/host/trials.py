@@ -60,11 +60,9 @@ class Trials:
         self.levels = Levels({}, {})
         self.done: dict[Any, list[Step]] = {}
         size = max(size, _LEAST_BATCH)
-        self.pool = (
-            random.Random().sample(range(population), min(population, 2 * size))
-            if self.loop.is_editable
-            else self._rows()
-        )
+        picker = random.Random(replay.count)  # Each probe gets other records, and a seeded script the same verdict.
+        wanted = min(population, 2 * size)
+        self.pool = picker.sample(range(population), wanted) if self.loop.is_editable else self._rows()
         size = min(size, len(self.pool) - 1) if self.loop.is_editable else len(self.pool) - 1
         self.full, self.others = self.pool[:size], self.pool[-size:]
 
