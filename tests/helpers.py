@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 
 import dp_accounting
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -18,6 +19,11 @@ from dpaudit.training.start import starting_point
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests/fixtures"
+
+
+def slow(*values):
+    """A costly further case of a test, which only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def data_spec(options):

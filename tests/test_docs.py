@@ -16,10 +16,11 @@ import yaml
 
 import dpaudit
 from dpaudit.cli.generate import generated_files
-from tests.helpers import ROOT
+from tests.helpers import ROOT, slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGS = sorted(ROOT.glob("sample_configs/**/*.yaml"))
+SLOW_CONFIGS = {"remedies", "mnist-unbalanced", "fashion-scatter", "noise-walk", "pretrain-mnist", "release"}
 
 
 def test_the_generated_pages_are_current(cli):
@@ -64,7 +65,9 @@ def test_the_tutorial(cli, real_data):
     assert all(release in Path(name).read_text() for name in ("audit.html", "card.html", "model.sql"))
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "config", [slow(each) if each.stem in SLOW_CONFIGS else each for each in CONFIGS], ids=lambda path: path.stem
+)
 def test_each_sample_config_runs_by_its_own_command(cli, model, config, request):
     """Shortened, and on the digits where it would download images."""
     text = config.read_text()

@@ -16,7 +16,7 @@ from dpaudit.data.builtin import parse_idx
 from dpaudit.errors import InputError
 from dpaudit.gate.policy_file import read_policy
 from dpaudit.gate.rules import RULES
-from tests.helpers import FIXTURES, dataset_of
+from tests.helpers import FIXTURES, dataset_of, slow
 
 fuzz = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 CELLS = [
@@ -93,7 +93,7 @@ def leaves(value, path=()):
     return [path] * bool(path) + [leaf for key, child in children for leaf in leaves(child, (*path, key))]
 
 
-@pytest.mark.parametrize("value", [None, -1, 10**12, "x", []], ids=repr)
+@pytest.mark.parametrize("value", [None, -1, slow(10**12), slow("x"), slow([])], ids=repr)
 def test_every_field_of_a_checkpoints_header(cli, value):
     Path("table.csv").write_bytes((FIXTURES / "table.csv").read_bytes())
     content = torch.load(FIXTURES / "format-1.pt")

@@ -5,6 +5,8 @@ import tarfile
 import numpy as np
 import pytest
 
+from tests.helpers import slow
+
 
 @pytest.fixture(scope="session")
 def cifar(real_data, tmp_path_factory):
@@ -26,7 +28,7 @@ def test_adult_at_epsilon_1_with_defaults(cli, real_data):
     assert [each["shift"] for each in cli.json(f"compare-pretrain {data} --steps 20 --seeds 2")["results"]] == [0]
 
 
-@pytest.mark.parametrize(("name", "least"), [("mnist", 0.75), ("fashion", 0.6), ("cifar", 0.2)])
+@pytest.mark.parametrize(("name", "least"), [slow("mnist", 0.75), ("fashion", 0.6), slow("cifar", 0.2)])
 def test_images(cli, real_data, request, name, least):
     folder = real_data / "mnist" if name == "mnist" else request.getfixturevalue(name)
     accuracy = cli.json(f"train --data {folder} --sigma 1 --steps 80 --batch-size 128 --seed 0")["overall"]["accuracy"]

@@ -141,8 +141,14 @@ def keep_freed_memory() -> None:
 @contextlib.contextmanager
 def torch_seeded(seed: int) -> Iterator[None]:
     """Seed torch inside this block, and give the caller's generator back afterwards."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        torch.manual_seed(seed)
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
+        # `torch.manual_seed` would also queue this seed for a GPU that is not in use yet, and that cannot be undone.
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed_all(seed)
+        if torch.backends.mps.is_available():
+            torch.mps.manual_seed(seed)
         yield
 
 

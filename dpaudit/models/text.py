@@ -388,7 +388,7 @@ def _loading(name: str) -> Iterator[None]:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # For any weights that the files lack, so that each load gives the same encoder.
+            torch.default_generator.manual_seed(0)  # For any weights that the files lack, so that each load is alike.
             yield
     except ImportError as error:
         raise InputError(

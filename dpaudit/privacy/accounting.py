@@ -5,7 +5,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -47,7 +47,8 @@ def spent(history: History, delta: float) -> Spent:
     return rough if distribution is None else min(rough, Spent(distribution.epsilon(delta), "pld"))
 
 
-def privacy_curve(history: History, delta: float, dense_to: float = 15) -> list[tuple[float, float]]:
+@lru_cache(maxsize=32)
+def privacy_curve(history: History, delta: float, dense_to: float = 15) -> Sequence[tuple[float, float]]:
     """(ε, δ) pairs that all hold, from ε = 0 to the one at this δ. They lie close together up to `dense_to`."""
     epsilon = spent(history, delta).epsilon
     if distribution := _distribution(history, delta):
@@ -120,7 +121,7 @@ def _coarsened(history: History, most: int) -> History:
     """At most so many phases, at no lower ε: similar ones are joined under their least noise and highest rate."""
     phases = [phase for phase in history if phase[2] > 0]
     whole = [phase for phase in phases if phase[1] == 1]
-    if len(whole) > 1:  # Gaussian steps on all the rows _compose exactly into one.
+    if len(whole) > 1:  # Gaussian steps on all the rows compose exactly into one.
         noise = sum(steps / z**2 for z, _, steps in whole) ** -0.5
         phases = [(noise, 1.0, 1), *(phase for phase in phases if phase[1] != 1)]
     width = 1e-9  # Of a bucket, in the logarithms of both.
@@ -204,6 +205,8 @@ def _step_rdp(z: float, rate: float) -> np.ndarray:
         return unsampled
     # The series for fractional orders are slow, and matter only where there is little noise.
     is_wanted = (_ORDERS % 1 == 0) | (z < 1)
+    # So are those for high orders. Once the series' last term alone is large, a lower order gives a better ε.
+    is_wanted &= (_ORDERS < 64) | (unsampled + math.log(rate) < 1)
     accountant = dp_accounting.rdp.RdpAccountant(_ORDERS[is_wanted].tolist())
     # It logs each order whose series does not converge. That order comes back as infinite, which is all we need.
     logger = logging.getLogger("absl")

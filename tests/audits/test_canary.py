@@ -88,6 +88,7 @@ def test_canaries_pass_through_engines_and_remedies(cli, options):
     assert 0.5 < result["epsilon_lower_bound"] < 8
 
 
+@pytest.mark.slow
 def test_input_canaries_see_memorisation(cli):
     base = "canary --canary-kind input --data digits --arch mlp --seed 0"
     leaky = cli.json(f"{base} --no-privacy --optimizer adam --lr 0.005 --steps 600")

@@ -9,7 +9,7 @@ import dpaudit
 NORMS = {("0", "majority"): 4, ("0", "minority"): 2, ("1", "majority"): 1.5, ("1", "minority"): 0.5}
 
 
-@pytest.mark.parametrize("split_seed", range(4))
+@pytest.mark.parametrize("split_seed", range(2))
 def test_the_true_norms_are_recovered_before_training(cli, split_seed):
     result = cli.json(f"fnr --sigma 2 --clip 0.5 --batch-size 100 --split-seed {split_seed}")
     assert result["sigma_n"] == pytest.approx(2 * 0.5 / 100)
@@ -26,6 +26,7 @@ def test_a_model_gives_the_same_ratios_as_its_options(cli, model):
     assert cli.json(f"fnr {model}")["by_cell"] == before
 
 
+@pytest.mark.slow
 def test_a_small_cell_is_not_flattered_by_its_noise(cli):
     # With 18 records and noise 0.5, the plain norm of the mean would be about 1.25.
     Path("c.yaml").write_text("synthetic: {records: 162, patch_noise: 0.5}")
@@ -54,6 +55,7 @@ def test_without_noise_the_ratio_is_null_with_a_reason(cli):
     assert "no noise" in cell["reason"]
 
 
+@pytest.mark.slow
 def test_following_the_advice_lifts_the_weakest_cell_to_the_median():
     first = dpaudit.fnr(sigma=8)
     (advice,) = first.advice

@@ -202,13 +202,16 @@ KNOWN = {
 }
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_a_rule_passes_on_one_side_of_its_known_value_and_fails_on_the_other(rule):
-    measure, value, margin = KNOWN[rule]
-    loose = margin if rule.startswith("max_") else -margin
-    for limit, verdict, code in ((value + loose, "pass", 0), (value - loose, "fail", 1)):
-        Path("policy.yaml").write_text(f"{rule}: {limit}")
-        result = measure("policy.yaml")
-        (check,) = result.checks
-        assert check.value == pytest.approx(value, abs=margin / 2)
-        assert (check.verdict, result.exit_code) == (verdict, code)
+@pytest.mark.parametrize("measure", dict.fromkeys(KNOWN[rule][0] for rule in RULES))
+@pytest.mark.parametrize(("side", "verdict", "code"), [(1, "pass", 0), (-1, "fail", 1)])
+def test_a_rule_passes_on_one_side_of_its_known_value_and_fails_on_the_other(measure, side, verdict, code):
+    known = {rule: (value, margin) for rule, (own, value, margin) in KNOWN.items() if own is measure}
+    limits = {
+        rule: value + side * (margin if rule.startswith("max_") else -margin) for rule, (value, margin) in known.items()
+    }
+    Path("policy.yaml").write_text("\n".join(f"{rule}: {limit}" for rule, limit in limits.items()))
+    result = measure("policy.yaml")
+    assert {check.rule: (check.value, check.verdict) for check in result.checks} == {
+        rule: (pytest.approx(value, abs=margin / 2), verdict) for rule, (value, margin) in known.items()
+    }
+    assert result.exit_code == code

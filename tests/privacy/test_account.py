@@ -18,7 +18,7 @@ from dpaudit.privacy.charging import Price, Spend, Tab, charge, charging, reserv
 from dpaudit.privacy.ledger import Entry, ledger_of
 from dpaudit.privacy.risk import dominating_mu
 from dpaudit.training.resume import Saver
-from tests.helpers import ROOT, pld_epsilon
+from tests.helpers import ROOT, pld_epsilon, slow
 
 GAUSSIAN = ledger_of(((3.7306, 1.0, 1),))  # ε 1 at δ 1e-5.
 # Full batches are quick to account for.
@@ -283,7 +283,7 @@ def test_a_sweep_pays_for_each_private_run_once(cli):
         ("explain m.pt --seeds 2 --twin-lr 0.1 --account a.json", 1),
         ("membership m.pt --references 2 --account a.json", 2),
         ("disparity m.pt --twin --twin-lr 0.1 --account a.json", 0),
-        ("remedy m.pt --account a.json", 1),
+        slow("remedy m.pt --account a.json", 1),
         (f"audit {QUICK} --epsilon 1 --seeds 2 --skip twin --skip attack --skip fnr", 2),
         (f"canary {QUICK} --epsilon 1 --canaries 50", 1),
         (f"compare-pretrain {QUICK} --epsilon 1 --shift 0 --seeds 2 --lr 1 --scratch-lr 1 --attack-steps 1", 4),

@@ -24,6 +24,7 @@ from dpaudit.models.pretrained import PADDING
 from dpaudit.privacy.ledger import Query
 from dpaudit.training import centring, encoding, selection
 from dpaudit.training.mechanisms.base import Mechanism
+from tests.helpers import slow
 from tests.pretrained import tiny_base, write_reviews
 
 
@@ -147,7 +148,7 @@ TABLE_RUNS = {
 }
 
 
-@pytest.mark.parametrize("user", [None, "patient"])
+@pytest.mark.parametrize("user", [None, slow("patient")])
 @pytest.mark.parametrize(
     ("options", "hostile"),
     [
@@ -232,7 +233,7 @@ def test_equal_rows_and_hidden_state(monkeypatch):
             assert check(answers, first, options)
 
 
-@pytest.mark.parametrize("goal", ["worst-slice", "robustness", "auc"])
+@pytest.mark.parametrize("goal", ["worst-slice", slow("robustness"), slow("auc")])
 def test_a_search_for_a_remedy(monkeypatch, goal):
     table, answers = patients(1500), Answers(monkeypatch)
     table["ward"] = table.ward.str.lower()

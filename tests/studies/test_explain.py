@@ -7,6 +7,7 @@ import dpaudit
 from dpaudit.evaluation.examples import Examples
 from dpaudit.evaluation.partitions import Partition
 from dpaudit.studies.explain import split_cost
+from tests.helpers import slow
 
 
 @pytest.mark.slow
@@ -68,7 +69,7 @@ def test_refusals(cli, model):
     assert "not private" in cli.error("explain model.pt")
 
 
-@pytest.mark.parametrize("options", ["", "--seeds 2", "--baseline base.pt"])
+@pytest.mark.parametrize("options", ["", slow("--seeds 2"), slow("--baseline base.pt")])
 def test_one_report_gives_a_slice_one_cost(cli, options):
     recipe = "--steps 10 --seed 0"
     accuracy = cli.json(f"train {recipe} --epsilon 1")["overall"]["accuracy"]

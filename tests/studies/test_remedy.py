@@ -59,6 +59,7 @@ def test_a_checkpoint_is_repaired_at_its_epsilon_without_a_look_at_the_test_rows
     )
 
 
+@pytest.mark.slow
 def test_a_remedy_that_costs_more_accuracy_than_allowed_is_not_chosen(cli):
     # The classes overlap so much that equal accuracy on both costs well over ten points overall.
     save("d.npz", [2800, 250], distance=0.8)

@@ -68,6 +68,7 @@ def test_the_policy_picks_settings_and_all_reports_are_written(cli):
     cli.json(f"{command} 1", code=1)
 
 
+@pytest.mark.slow
 def test_shift_and_padding_can_be_swept(cli):
     result = cli.json(write("sigma: 4\nlr: 2\ngrid: {shift: [scratch, 0, 90]}"))
     scratch, near, far = (point["figures"]["accuracy"]["mean"] for point in result["results"])

@@ -20,6 +20,7 @@ from dpaudit.evaluation.slices import overall
 from dpaudit.gate import rules
 from dpaudit.tasks import TASKS
 from dpaudit.tasks.metric import AMOUNT, Figure, Metrics
+from tests.helpers import slow
 
 REGRESSION = TASKS["regression"]
 ORACLES = {
@@ -70,7 +71,7 @@ def test_metrics_gaps_and_costs_equal_scikit_learns_and_fairlearns(cli, table):
     assert "Predicted against observed" in Path("r.html").read_text()
 
 
-@pytest.mark.parametrize(("spread", "rows_per_user"), [(0, 1), (0.5, 1), (0, 10)])
+@pytest.mark.parametrize(("spread", "rows_per_user"), [(0, 1), (0.5, 1), slow(0, 10)])
 def test_intervals_cover_at_their_stated_rate(spread, rows_per_user):
     rng = np.random.default_rng(0)
 

@@ -9,6 +9,7 @@ from sklearn.metrics import log_loss
 import dpaudit
 from dpaudit.privacy.ledger import Query
 from dpaudit.training import calibration
+from tests.helpers import slow
 
 
 def risks(rows, offset, strength=1.0):
@@ -23,7 +24,7 @@ def train(**options):
     return dpaudit.train(**{"data": "t.csv", "label": "y", "seed": 0} | options)
 
 
-@pytest.mark.parametrize("offset", [5.1, 2.6, 0])
+@pytest.mark.parametrize("offset", [5.1, slow(2.6), slow(0)])
 def test_observed_over_expected_is_near_one_from_1_to_50_percent(offset):
     table = risks(30_000, offset)
     expected = train(epsilon=1).model(table).softmax(1)[:, 1].sum().item()
@@ -35,6 +36,7 @@ def test_an_mlp_beats_a_constant():
     assert train(arch="mlp").overall.loss < 0.95 * log_loss(table.y, np.full(len(table), table.y.mean()))
 
 
+@pytest.mark.slow
 def test_balance_does_not_collapse_on_a_weak_signal():
     risks(15_000, 4, strength=0.45)
     assert all(0.25 < train(balance=True, steps=100, seed=seed).overall.selection_rate < 0.65 for seed in range(3))

@@ -18,7 +18,7 @@ from dpaudit.models.preprocessing import KnotEncoder
 from dpaudit.privacy.ledger import Budget, Ledger, Query
 from dpaudit.training import encoding
 from dpaudit.training.encoding import Needs, Queries, queries_for
-from tests.helpers import pld_epsilon
+from tests.helpers import pld_epsilon, slow
 
 TRAIN = "train --data t.csv --label y --epsilon 1"
 SECRET = ["987654321", "zebra-keeper", "u-secret", "1"]
@@ -59,7 +59,7 @@ def test_the_ledger_holds_every_query_within_epsilon(cli):
     assert result["overall"]["accuracy"] > 0.83
 
 
-@pytest.mark.parametrize("options", ["--steps 2", "--steps 2 --user who", "--hidden-state --epochs 1"])
+@pytest.mark.parametrize("options", ["--steps 2", slow("--steps 2 --user who"), slow("--hidden-state --epochs 1")])
 def test_one_person_does_not_show_in_the_release(cli, options):
     write_table(extra=[SECRET] * (40 if "--user" in options else 1))
     write_table(50, name="test.csv")

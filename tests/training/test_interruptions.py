@@ -18,11 +18,14 @@ from dpaudit.config.commands import PublicOptions
 from dpaudit.engine.loop import PrivateLoop
 from dpaudit.privacy.randomness import Randomness
 from dpaudit.training import cache
+from tests.helpers import slow
 
 LONG = "train --sigma 20 --steps 1500 --save-every 0.2"
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"), [slow(signal.SIGINT, 130), slow(signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
 def test_a_stopped_run_keeps_the_old_model_and_resumes_with_the_right_epsilon(cli, number, code):
     cli.json("train --sigma 1 --steps 1")
     before, saved = Path("model.pt").read_bytes(), Path("model.pt.private-resume")

@@ -8,7 +8,7 @@ import pytest
 from dpaudit.errors import InputError
 from dpaudit.privacy.ledger import history_of, spent_by
 from dpaudit.training.mechanisms import MECHANISMS
-from tests.helpers import make_plan, pld_epsilon
+from tests.helpers import make_plan, pld_epsilon, slow
 
 SHORT = "--sigma 2 --steps 8"
 WAYS = {
@@ -25,7 +25,7 @@ def test_the_twin_tests_cover_every_mechanism():
     assert set(MECHANISMS) <= {*WAYS, "centaur"}
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [slow(way) if way in ("users", "continued", "fine-tuned") else way for way in WAYS])
 def test_all_commands_build_the_same_twin(cli, way):
     np.savez("other", x=np.random.default_rng(0).integers(256, size=(60, 8, 8), dtype=np.uint8), y=np.arange(60) % 10)
     cli.json("train --data other.npz --no-privacy --lr 0.01 --steps 2 --out public.pt")

@@ -15,7 +15,7 @@ from dpaudit.engine.mechanism import CLIPPING_RULES, FlatClipping
 from dpaudit.models.backbones import fold_batch_norm
 from dpaudit.training.inputs import random_views
 from dpaudit.training.mechanisms.base import rows_by_user
-from tests.helpers import Residual, averaged, cross_entropy, make_loop, oracle, pld_epsilon
+from tests.helpers import Residual, averaged, cross_entropy, make_loop, oracle, pld_epsilon, slow
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -201,7 +201,7 @@ def test_folding_keeps_what_batch_norm_learnt():
     torch.testing.assert_close(fold_batch_norm(net).train()(x), expected)
 
 
-@pytest.mark.parametrize("tune", ["head", "all"])
+@pytest.mark.parametrize("tune", ["head", slow("all")])
 def test_a_backbone_from_a_folder_needs_only_its_checkpoint_afterwards(cli, backbone_folder, tune):
     trained = cli.json(f"train --data digits --backbone backbone --tune {tune} --sigma 1 --steps 3 --batch-size 16")
     assert any("taken as public" in caveat for caveat in trained["privacy"]["caveats"])

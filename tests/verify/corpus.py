@@ -31,7 +31,6 @@ SOUND = {
     "noise_in_shares": STATED,
     "transformers": {},
 }
-SLOW = {"lightning", "transformers"}  # Their imports alone take many seconds, so only the benchmark runs them.
 
 
 def _coupled(words):

@@ -1,5 +1,6 @@
 """`verify`, on the corpus. benchmarks/verify.py runs each script many times, and in fresh processes."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -9,8 +10,18 @@ import dpaudit
 from dpaudit.config.settings import Settings
 from dpaudit.verify import launch, run
 from tests.forking import host_in_copy
-from tests.helpers import pld_epsilon
-from tests.verify.corpus import FAULTY, SCRIPTS, SLOW, SOUND, STATED, faults_of, is_named
+from tests.helpers import pld_epsilon, slow
+from tests.verify.corpus import FAULTY, SCRIPTS, SOUND, STATED, TINY, faults_of, is_named
+
+# These are costly, or near to another script. Further tests here run the CNN and the one with vmap.
+SLOW = {
+    "sound": "lightning transformers cnn vmap closure nested_loaders numpy memory_manager plateau noise_in_shares",
+    "faulty": "closure_erases_noise dropped_history class_weights second_optimizer divided_twice clip_ignored",
+}
+
+
+def cases(corpus, kind):
+    return [slow(name) if name in SLOW[kind].split() else name for name in corpus]
 
 
 @pytest.fixture
@@ -18,7 +29,7 @@ def forked(monkeypatch):
     monkeypatch.setattr(launch, "_run", host_in_copy)
 
 
-@pytest.mark.parametrize("name", [name for name in SOUND if name not in {"cnn", "vmap", *SLOW}])
+@pytest.mark.parametrize("name", cases(SOUND, "sound"))
 def test_a_sound_script_is_not_accused(forked, name):
     result = dpaudit.verify(SCRIPTS / f"sound_{name}.py", **SOUND[name])
     assert [(check.rule, check.reason) for check in result.checks if check.verdict != "pass"] == []
@@ -35,7 +46,7 @@ def test_a_sound_script_is_not_accused(forked, name):
         assert result.claimed.epsilon == pytest.approx(pld_epsilon([(1.1, 0.05, 506)], 1e-5), rel=0.01)
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", cases(FAULTY, "faulty"))
 def test_each_fault_is_caught_and_named(forked, name):
     result = dpaudit.verify(SCRIPTS / f"faulty_{name}.py", **FAULTY[name][0])
     assert result.exit_code == 1 and is_named(result, name), faults_of(result)
@@ -60,8 +71,8 @@ def test_a_run_that_is_cut_short_leaves_its_epsilon_undecided(forked):
     ("scaled", "is_own"),
     [
         ("(raw - raw.mean(0)) / raw.std(0)", True),  # Before the split, so that only NumPy holds all the rows.
-        ("(raw - raw.mean()) / raw.std(ddof=1)", True),
-        ("(raw - raw.min(0)) / np.ptp(raw, axis=0)", True),
+        slow("(raw - raw.mean()) / raw.std(ddof=1)", True),
+        slow("(raw - raw.min(0)) / np.ptp(raw, axis=0)", True),
         ("(raw - public.mean(0)) / public.std(0)", False),
     ],
 )
@@ -78,6 +89,24 @@ import sound_vmap
 """)
     others = [check for check in dpaudit.verify("s.py", **STATED).checks if check.verdict != "pass"]
     assert [(check.verdict, "records' own" in check.reason) for check in others] == [("inconclusive", True)] * is_own
+
+
+def test_two_gradients_of_one_length_are_no_sign_of_a_clip(forked):
+    """Half of the records are equal, and theirs is the longest gradient."""
+    Path("s.py").write_text(f"""
+import sys
+sys.path.append({str(SCRIPTS)!r})
+import common
+common.X[::2], common.Y[::2] = 3 * common.X[0].clone(), (common.Y[0] + 1) % 3
+import faulty_no_clip
+""")
+    assert "not clipped" in faults_of(dpaudit.verify("s.py", **STATED))["clipping"]
+
+
+@pytest.mark.parametrize("seed", [1])
+def test_empty_draws_in_a_row_are_not_taken_for_one_batch(monkeypatch, seed):
+    monkeypatch.setattr(launch, "_run", functools.partial(host_in_copy, seed=seed))
+    assert is_named(dpaudit.verify(SCRIPTS / "faulty_empty_skipped.py", **TINY), "empty_skipped")
 
 
 def test_workers_that_draw_their_own_batches_do_not_pass(forked):

@@ -87,11 +87,12 @@ class Sensitivity:
         self.findings.pop("growth", None)
 
     def _many_real_records(self) -> bool:
-        """Whether the longest shift is made by two records, as when a clip binds."""
-        lengths = sorted(
-            self._small(1.0, record).length for record in self.trials.others[-8:] if record not in self.trials.small
-        )
-        self.findings["clip_binds"] = len(lengths) > 1 and lengths[-1] < 1.001 * lengths[-2]
+        """Whether three records make the longest shift, as when a clip binds. Two often do by chance."""
+        records = [each for each in reversed(self.trials.pool) if each not in self.trials.small]
+        shifts = [self._small(1.0, record) for record in records[:8]]
+        if _count_longest(shifts) == 2:
+            shifts += [self._small(1.0, record) for record in records[8:32]]
+        self.findings["clip_binds"] = _count_longest(shifts) > 2
         return bool(self.findings["clip_binds"])
 
     def _climb(self) -> None:
@@ -204,6 +205,16 @@ class Sensitivity:
         is_grouped = many.gradients_taken > 1 and 1 < len(many.calls) < len(trials.full)
         most = 1.5 * len(many.calls) * max(each.length for each in self.lone)
         return "microbatches" if is_grouped and huge > 1 and length(sums[1]) <= most else "loss"
+
+
+def _count_longest(shifts: list[Shift]) -> int:
+    """How many are as long as the longest. Equal records count once."""
+    least = max((each.length for each in shifts), default=0) / 1.0003
+    longest: list[Shift] = []
+    for shift in shifts:
+        if shift.length > least and all(length(minus(shift.arrays, each.arrays)) > _TINY * least for each in longest):
+            longest.append(shift)
+    return len(longest)
 
 
 def _have_other_outputs(few: Step, many: Step) -> bool:
