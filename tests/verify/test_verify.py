@@ -1,6 +1,5 @@
 """`verify`, on the corpus. benchmarks/verify.py runs each script many times, and in fresh processes."""
 
-import functools
 import json
 from pathlib import Path
 
@@ -97,16 +96,30 @@ def test_two_gradients_of_one_length_are_no_sign_of_a_clip(forked):
 import sys
 sys.path.append({str(SCRIPTS)!r})
 import common
-common.X[::2], common.Y[::2] = 3 * common.X[0].clone(), (common.Y[0] + 1) % 3
+common.X[1::2] *= 0.1
+common.X[::2], common.Y[::2] = 1, 0
 import faulty_no_clip
 """)
     assert "not clipped" in faults_of(dpaudit.verify("s.py", **STATED))["clipping"]
 
 
-@pytest.mark.parametrize("seed", [1])
-def test_empty_draws_in_a_row_are_not_taken_for_one_batch(monkeypatch, seed):
-    monkeypatch.setattr(launch, "_run", functools.partial(host_in_copy, seed=seed))
-    assert is_named(dpaudit.verify(SCRIPTS / "faulty_empty_skipped.py", **TINY), "empty_skipped")
+def test_empty_draws_before_each_step_do_not_raise_the_rate(forked):
+    """The seed of each step is one whose first draw is empty."""
+    Path("s.py").write_text(f"""
+import sys
+sys.path.append({str(SCRIPTS)!r})
+from common import *
+coins, model = torch.Generator(), network()
+def starts_empty(seed):
+    return torch.rand(N, generator=torch.Generator().manual_seed(seed)).min() > 2 / N
+for seed in [seed for seed in range(200) if starts_empty(seed)][:STEPS]:
+    coins.manual_seed(seed)
+    chosen = torch.zeros(N, dtype=bool)
+    while not chosen.any():
+        chosen = torch.rand(N, generator=coins) < 2 / N
+    descend(model, noised(clipped_sums(gradients(model, X[chosen], Y[chosen]))), 2)
+""")
+    assert list(faults_of(dpaudit.verify("s.py", **TINY))) == ["empty_batches"]
 
 
 def test_workers_that_draw_their_own_batches_do_not_pass(forked):
