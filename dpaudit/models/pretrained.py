@@ -256,6 +256,7 @@ def pretrained_network(spec: PretrainedSpec, purpose: Purpose, outputs: int) -> 
             f"{spec.name} is not the base that the model was trained on: its weights, config or tokenizer differ. "
             "Name that one with --backbone."
         )
+    # A stored model whose adapter covers the pooler was trained on the base's own.
     missing |= {name for name in _pooler_weights(transformer) if not _is_within(name, spec.layers or [])}
     new_parts = _new_parts(transformer, purpose, missing, spec.name)
     head = None if purpose == "next-token" else _last_layer(transformer)

@@ -16,7 +16,7 @@ from typing import Any, Iterator, NoReturn
 
 import torch
 
-from . import noise, patching, workers
+from . import noise, patching
 from .additions import watch_additions
 from .calibration import Loop, calibrate
 from .claims import Claims
@@ -69,7 +69,7 @@ class Session:
         self.scaled_rows: list[list[int]] = []
         self.steered_at: list[int] = [0]  # The updates after which a scheduler was given a figure.
         self.is_steered_by_data: bool | None = None
-        self.has_tried_drift = False
+        self.has_tried_drift = self.has_unrun_workers = False
         self.stop_at = math.inf
         self.copy: Resume | None = None
         self.replayed: list[Step] = []
@@ -91,6 +91,10 @@ class Session:
         gc.unfreeze()
         self.schedule.seconds += time.monotonic() - start
         self.stop_at += (time.monotonic() - start) * (len(self.probes) < 2)
+
+    def note_unrun_workers(self) -> None:
+        """A loader has workers whose batches will not be seen."""
+        self.has_unrun_workers = True
 
     def _on_alarm(self, *arguments: Any) -> None:
         is_late = time.monotonic() > self.replay.deadline or (time.monotonic() > self.stop_at and self.probes)
@@ -321,7 +325,7 @@ class Session:
                 "is_tuned_on_data": are_private(self.tuning_rows, self.history),
                 "is_scaled_on_data": any(are_private(each, self.history) for each in self.scaled_rows),
                 "is_steered_by_data": bool(self.is_steered_by_data),
-                "has_unrun_workers": bool(workers.unrun),
+                "has_unrun_workers": self.has_unrun_workers,
                 "claim": self.claims.claim(),
                 "lines": patching.lines,
                 "uses_closure": watcher.uses_closure,

@@ -52,7 +52,7 @@ def _watch(script: Script, folder: Path, at_startup: Collection[str]) -> None:
     script.prepare(at_startup)
     session = Session(folder / OBSERVATION, script.source, Request.read(folder).seconds)
     processes.notice_training_elsewhere(session.give_up)
-    workers.stand_in()
+    workers.stand_in(session.note_unrun_workers)
     gc.freeze()  # What is here already holds none of the script's data.
     try:
         script.run()

@@ -6,7 +6,7 @@ import contextlib
 import random
 import sys
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch.utils import data
@@ -14,17 +14,18 @@ from torch.utils import data
 from . import patching
 from .patching import patch
 
-unrun: list[int] = []  # The other workers of each streaming loader. Each would have drawn batches of its own.
 
+def stand_in(on_unrun_workers: Callable[[], None]) -> None:
+    """Give a data set what it expects of a worker: its `worker_init_fn`, and an answer from `get_worker_info`.
 
-def stand_in() -> None:
-    """Give a data set what it expects of a worker: its `worker_init_fn`, and an answer from `get_worker_info`."""
+    `on_unrun_workers` hears of a streaming loader with several, each of which would have drawn batches of its own.
+    """
     worker: Any = None
 
     def iterate(original: Any, loader: Any) -> Any:
         nonlocal worker
         if loader.num_workers > 1 and isinstance(loader.dataset, data.IterableDataset) and torch.is_grad_enabled():
-            unrun.append(loader.num_workers - 1)
+            on_unrun_workers()
         if loader.num_workers:
             worker = SimpleNamespace(id=0, num_workers=1, seed=torch.initial_seed() % 2**63, dataset=loader.dataset)
             if loader.worker_init_fn:
