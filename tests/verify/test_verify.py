@@ -40,7 +40,8 @@ def test_a_sound_script_is_not_accused(forked, name):
         assert result.measured.noise_multiplier == pytest.approx(noise.limit, rel=tolerance)
     assert result.measured.is_whole_run
     assert result.measured.implied_epsilon == result.claimed.epsilon
-    assert [each.code for each in result.notices] == ["steps-taken-as-public"] * (name == "adaptive")
+    warned = {"adaptive": ["steps-taken-as-public"], "cnn": ["script-seeded"], "transformers": ["script-seeded"]}
+    assert [each.code for each in result.notices] == warned.get(name, [])
     if name == "clients":
         assert result.claimed.epsilon == pytest.approx(pld_epsilon([(1.1, 0.05, 506)], 1e-5), rel=0.01)
 
