@@ -14,7 +14,7 @@ _UNRUN_WORKERS = (
     "use num_workers=1"
 )
 _NOT_POISSON = {
-    "shuffle": "batches are shuffled and of a fixed size, but the ε assumes Poisson sampling",
+    "shuffle": "batches of a fixed size are shuffled or taken in order, but the ε assumes Poisson sampling",
     "fixed-size": "batches are of a fixed size, but the ε assumes Poisson sampling",
     "other": "the batches' sizes do not vary as those of Poisson samples do",
 }
