@@ -26,7 +26,7 @@ SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs/result.schema.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-gc.set_threshold(50_000)  # With torch and transformers loaded, frequent collections cost much of the time.
+gc.set_threshold(50_000)  # With torch and transformers loaded, the usual threshold wastes a few percent.
 # Building every command's flags takes longer than most commands do.
 testing._get_command = functools.cache(testing._get_command)
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 import dpaudit
+from tests.helpers import slow
 
 NORMS = {("0", "majority"): 4, ("0", "minority"): 2, ("1", "majority"): 1.5, ("1", "minority"): 0.5}
 
 
-@pytest.mark.parametrize("split_seed", range(2))
+@pytest.mark.parametrize("split_seed", [0, 1, slow(2), slow(3)])
 def test_the_true_norms_are_recovered_before_training(cli, split_seed):
     result = cli.json(f"fnr --sigma 2 --clip 0.5 --batch-size 100 --split-seed {split_seed}")
     assert result["sigma_n"] == pytest.approx(2 * 0.5 / 100)

@@ -12,6 +12,7 @@ from scipy import linalg
 import dpaudit
 from dpaudit.gate.small_cells import slices_to_hide
 from dpaudit.studies.findings import who_is_hurt
+from tests.helpers import slow
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -87,7 +88,7 @@ def of_predictions(groups, **options):
 @pytest.mark.parametrize(
     "groups", [["clinic"], ["region", "clinic"], ["board", "region"], ["board", "region", "clinic"]]
 )
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 2, slow(3), slow(4), slow(5)])
 def test_no_small_count_follows_from_any_figures_of_a_report(groups, seed):
     kinds = screening(seed).value_counts().reset_index()
     is_right, is_ill, is_flagged = kinds.y == kinds.p, kinds.y == 1, kinds.p == 1

@@ -23,6 +23,11 @@ def cases(corpus, kind):
     return [slow(name) if name in SLOW[kind].split() else name for name in corpus]
 
 
+def write_script(code):
+    """As s.py, which can import the corpus's modules."""
+    Path("s.py").write_text(f"import sys\nsys.path.append({str(SCRIPTS)!r}){code}")
+
+
 @pytest.fixture
 def forked(monkeypatch):
     monkeypatch.setattr(launch, "_run", host_in_copy)
@@ -77,9 +82,7 @@ def test_a_run_that_is_cut_short_leaves_its_epsilon_undecided(forked):
     ],
 )
 def test_records_that_are_scaled_by_their_own_statistics_do_not_pass(forked, scaled, is_own):
-    Path("s.py").write_text(f"""
-import sys
-sys.path.append({str(SCRIPTS)!r})
+    write_script(f"""
 import common, numpy as np, torch
 raw, public = np.random.default_rng(0).normal(3, 2, (2, 2500, 40))
 unused = (public - public.mean(0)) / public.std(0)
@@ -93,9 +96,7 @@ import sound_vmap
 
 def test_two_gradients_of_one_length_are_no_sign_of_a_clip(forked):
     """Half of the records are equal, and theirs is the longest gradient."""
-    Path("s.py").write_text(f"""
-import sys
-sys.path.append({str(SCRIPTS)!r})
+    write_script("""
 import common
 common.X[1::2] *= 0.1
 common.X[::2], common.Y[::2] = 1, 0
@@ -106,9 +107,7 @@ import faulty_no_clip
 
 def test_empty_draws_before_each_step_do_not_raise_the_rate(forked):
     """The seed of each step is one whose first draw is empty."""
-    Path("s.py").write_text(f"""
-import sys
-sys.path.append({str(SCRIPTS)!r})
+    write_script("""
 from common import *
 coins, model = torch.Generator(), network()
 def starts_empty(seed):
@@ -124,9 +123,7 @@ for seed in [seed for seed in range(200) if starts_empty(seed)][:STEPS]:
 
 
 def test_workers_that_draw_their_own_batches_do_not_pass(forked):
-    Path("s.py").write_text(f"""
-import sys
-sys.path.append({str(SCRIPTS)!r})
+    write_script("""
 import torch
 from common import *
 class Stream(torch.utils.data.IterableDataset):

@@ -38,7 +38,7 @@ class Replayer:
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
-        self.count = 0
+        self.count = 0  # Of the replays so far.
         self.ending: list[int] = []  # The copies that have answered, and have not been waited for.
 
     def __call__(self, plan: Plan) -> list[Step]:

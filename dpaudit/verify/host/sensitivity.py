@@ -22,6 +22,8 @@ _COUPLED = 0.02  # Of a record's effect.
 _UNBOUNDED = 30.0  # In units of the noise.
 _SEARCH_SECONDS, _MOST_REMOVED = 15.0, 64
 _BOOST = 1e4
+_SAME_LENGTH = 1.0003  # The ratio within which a clip brings two gradients.
+_SAME_RECORD = 1e-3  # Of their length, how far apart the shifts of two equal records may be.
 
 
 class Sensitivity:
@@ -209,10 +211,11 @@ class Sensitivity:
 
 def _count_longest(shifts: list[Shift]) -> int:
     """How many are as long as the longest. Equal records count once."""
-    least = max((each.length for each in shifts), default=0) / 1.0003
+    least = max((each.length for each in shifts), default=0) / _SAME_LENGTH
     longest: list[Shift] = []
     for shift in shifts:
-        if shift.length > least and all(length(minus(shift.arrays, each.arrays)) > _TINY * least for each in longest):
+        distances = (length(minus(shift.arrays, each.arrays)) for each in longest)
+        if shift.length > least and all(each > _SAME_RECORD * least for each in distances):
             longest.append(shift)
     return len(longest)
 
